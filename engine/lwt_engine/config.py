@@ -1,0 +1,54 @@
+"""A model folder's `config.json`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from lwt_engine.errors import ModelError
+
+Size = Annotated[int, Meta(gt=0)]
+TokenId = Annotated[int, Meta(ge=0)]
+
+
+class SamplingDefaults(Struct, frozen=True, forbid_unknown_fields=True):
+    """What an instruction gets when its request is silent."""
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 0.3
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.15
+
+
+class LWTConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Unknown keys are refused: one that changed the wiring must not be silently ignored."""
+
+    model_type: Literal["lwt"]
+    format: Literal[1]
+    vocab_size: Size
+    dim: Size
+    layers: Size
+    heads: Size
+    head_dim: Size
+    banks: Size
+    experts: Size
+    active_experts: Size
+    expert_dim: Size
+    norm_eps: Annotated[float, Meta(gt=0)]
+    bos_token_id: TokenId
+    eos_token_id: TokenId
+    template: Literal["alpaca"] | None = None
+    sampling: SamplingDefaults = SamplingDefaults()
+
+    def __post_init__(self) -> None:
+        if self.active_experts > self.experts:
+            raise ValueError("active_experts exceeds experts")
+        if max(self.bos_token_id, self.eos_token_id) >= self.vocab_size:
+            raise ValueError("bos_token_id and eos_token_id must be below vocab_size")
+
+
+def read_config(folder: Path) -> LWTConfig:
+    path = folder / "config.json"
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=LWTConfig)
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise ModelError(f"Cannot read {path} as an LWT config of format 1: {error}") from error

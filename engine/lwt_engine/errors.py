@@ -1,0 +1,13 @@
+"""The engine's error tree. Every message is a sentence fit to show a user."""
+
+
+class EngineError(Exception):
+    """Base of every error that the engine raises on purpose."""
+
+
+class ModelError(EngineError):
+    """A model folder cannot be served."""
+
+
+class RequestError(EngineError):
+    """A request cannot be run. Others are unaffected."""

@@ -1,0 +1,54 @@
+"""Reads and writes the weights of a model folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from lwt_engine.config import LWTConfig, read_config
+from lwt_engine.errors import ModelError
+from lwt_engine.models.lwt import LWT, tensor_shapes
+from lwt_engine.ops.interface import Matrix, Ops
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def load_model(folder: Path, ops: Ops[Matrix]) -> LWT[Matrix]:
+    """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
+    config = read_config(folder)
+    shapes = tensor_shapes(config)
+    path = folder / WEIGHTS_FILE
+
+    def read_tensor(name: str) -> Tensor:
+        tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shapes[name]:
+            raise ModelError(
+                f"{name} in {path} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shapes[name])}."
+            )
+        if not (tensor.is_floating_point() and all(x.half().isfinite() for x in tensor.aminmax())):
+            raise ModelError(f"{name} in {path} must hold finite floats within float16's range.")
+        # A copy, or the model would keep the file mapped and change when the file does.
+        return tensor.clone()
+
+    try:
+        with safe_open(path, framework="pt") as file:
+            if missing := shapes.keys() - file.keys():
+                raise ModelError(f"{path} lacks the tensor {min(missing)}.")
+            if extra := file.keys() - shapes.keys():
+                raise ModelError(f"{path} holds {min(extra)}, which config.json has no place for.")
+            return LWT(config, read_tensor, ops)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from error
+
+
+def save_model(folder: Path, config: LWTConfig, weights: Mapping[str, Tensor]) -> None:
+    """Write the config and float16 weights. The tokenizer is the caller's to add."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_bytes(msgspec.json.format(msgspec.json.encode(config)) + b"\n")
+    halves = {name: weight.detach().to(torch.float16) for name, weight in weights.items()}
+    (folder / WEIGHTS_FILE).write_bytes(save(halves))

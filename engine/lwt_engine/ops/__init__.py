@@ -1,0 +1,1 @@
+"""The fused ops that models are written in, and their back ends."""

@@ -1,0 +1,41 @@
+"""The recurrence as a differentiable function, a chunk of tokens at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def chunked_recurrence(
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor, chunk: int = 64
+) -> tuple[Tensor, Tensor]:
+    """Run one sequence from `state` [A, B, K, V]; return its unscaled `y` and last state.
+
+    Shapes are those of `Ops.recurrence`. Every exponent is a sum of log gates and so is never
+    positive: dividing by a cumulative decay would overflow at short half-lives.
+    """
+    tokens = len(q)
+    q, k, v, log_gate = (_into_chunks(x, chunk) for x in (q, k, v, log_gate.float()))
+    so_far = log_gate.cumsum(-2)
+    total = so_far[..., -1:, :]
+
+    future = torch.full((chunk, chunk), -torch.inf, device=q.device).triu(1)
+    decay = (so_far[..., :, None, :] - so_far[..., None, :, :] + future[..., None]).exp()
+    if log_gate.shape[-1] == 1:
+        attention = (q @ k.mT) * decay.squeeze(-1).to(q.dtype)
+    else:
+        attention = (q[..., :, None, :] * k[..., None, :, :] * decay).sum(-1)
+
+    updates = (k * (total - so_far).exp().to(k.dtype)).mT @ v
+    entering = []
+    for kept, update in zip(total.exp().mT.unbind(), updates.unbind(), strict=True):
+        entering.append(state.to(q.dtype))
+        state = torch.addcmul(update, kept, state)
+
+    y = attention @ v + (q * so_far.exp().to(q.dtype)) @ torch.stack(entering)
+    return y.movedim(-2, 1).flatten(0, 1)[:tokens], state
+
+
+def _into_chunks(x: Tensor, chunk: int) -> Tensor:
+    """[tokens, A, B, N] to [chunks, A, B, chunk, N]. Zero padding leaves the state as it is."""
+    padded = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % chunk))
+    return padded.unflatten(0, (-1, chunk)).movedim(1, -2).contiguous()

@@ -1,0 +1,116 @@
+"""The ops in plain torch. This is the specification that kernels are tested against."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lwt_engine.ops.interface import Experts, Norm, Packing, SamplerState, Stage
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+
+
+class ReferenceOps:
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
+        return functional.embedding(tokens, table)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def linear(
+        self, x: Tensor, weight: Tensor, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if norm is not None:
+            x = rms_norm(x, norm.gain, norm.eps)
+        y = functional.linear(x, weight)
+        return y if residual is None else residual + y
+
+    def log_gate(self, x: Tensor, bias: Tensor) -> Tensor:
+        return functional.logsigmoid(x + bias)
+
+    def recurrence(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_gate: Tensor,
+        scale: float,
+        pool: Tensor,
+        packing: Packing,
+    ) -> Tensor:
+        y = q.new_empty(len(q), *pool.shape[1:3], pool.shape[4])
+        gate = log_gate.exp()
+        spans = pairwise(packing.starts.tolist())
+        for slot, (start, end) in zip(packing.slots.tolist(), spans, strict=True):
+            for t in range(start, end):
+                state = pool[slot]
+                state.mul_(gate[t, ..., None]).addcmul_(k[t, ..., None], v[t, ..., None, :])
+                y[t] = (q[t, ..., None, :] @ state).squeeze(-2)
+        return y * scale
+
+    def route(self, scores: Tensor, active: int) -> tuple[Tensor, Tensor]:
+        """Each token's chosen experts, and their weights."""
+        best, chosen = scores.topk(active)
+        return chosen, best.softmax(-1)
+
+    def experts(self, x: Tensor, experts: Experts[Tensor], norm: Norm) -> Tensor:
+        h = rms_norm(x, norm.gain, norm.eps)
+        chosen, weights = self.route(functional.linear(h, experts.router), experts.active)
+        stacks = experts.premix, experts.premix_norm.gain, experts.up, experts.down
+        premix, gain, up, down = (stack.unbind() for stack in stacks)
+        x = x.clone()
+        for expert in sorted(set(chosen.flatten().tolist())):
+            rows, ranks = torch.where(chosen == expert)
+            mixed = functional.linear(h.index_select(0, rows), premix[expert])
+            z = rms_norm(mixed, gain[expert], experts.premix_norm.eps).tanh()
+            y = functional.linear(z * functional.linear(2 * z * z - 1, up[expert]), down[expert])
+            x.index_add_(0, rows, y * weights[rows, ranks, None].float())
+        return x
+
+    def sample(self, logits: Tensor, slots: Tensor, draws: Tensor, state: SamplerState) -> Tensor:
+        tokens = torch.zeros_like(slots)
+        for row, (slot, draw) in enumerate(zip(slots.tolist(), draws.tolist(), strict=True)):
+            if draw >= 0:
+                tokens[row] = _choose(_adjust(logits[row], state, slot), state, slot, draw)
+                state.counts[slot, tokens[row]] += 1
+        return tokens
+
+    def prepare(self, *stages: tuple[Stage, int]) -> Callable[..., None]:
+        def run(*row_counts: int) -> None:
+            for (stage, _), rows in zip(stages, row_counts, strict=True):
+                stage(rows)
+
+        return run
+
+
+def _adjust(logits: Tensor, state: SamplerState, slot: int) -> Tensor:
+    """Bias, then the penalties, then the mask."""
+    scores = logits + state.bias[slot]
+    counts, penalty = state.counts[slot], state.repetition_penalty[slot]
+    penalized = torch.where(scores > 0, scores / penalty, scores * penalty)
+    penalized -= state.presence_penalty[slot] + state.frequency_penalty[slot] * counts
+    return torch.where(counts > 0, penalized, scores).masked_fill(~state.allowed[slot], -torch.inf)
+
+
+def _choose(scores: Tensor, state: SamplerState, slot: int, draw: float) -> Tensor:
+    """Temperature, top_k, top_p and min_p. Tokens that tie with the last one kept stay too."""
+    if state.temperature[slot] == 0:
+        return scores.argmax()
+    weights = ((scores - scores.max()) / state.temperature[slot]).exp().double()
+    if 0 < (top_k := int(state.top_k[slot])) < len(weights):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if (top_p := float(state.top_p[slot])) < 1:
+        ranked = weights.sort(descending=True).values
+        mass = ranked.cumsum(0)
+        weights[weights < ranked[torch.searchsorted(mass, top_p * mass[-1])]] = 0
+    weights[weights < state.min_p[slot]] = 0
+    # Drawing in token order lets a kernel skip the sort.
+    mass = weights.cumsum(0)
+    return torch.searchsorted(mass, draw * mass[-1], right=True)

@@ -1,0 +1,1 @@
+"""Text, templates, HTTP routes and the `lwt` command."""
