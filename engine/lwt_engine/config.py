@@ -1,12 +1,13 @@
 """A model folder's `config.json`."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from lwt_engine.errors import ModelError
+from lwt_engine.errors import ModelError, RequestError
 
 Size = Annotated[int, Meta(gt=0)]
 TokenId = Annotated[int, Meta(ge=0)]
@@ -44,6 +45,10 @@ class LWTConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("active_experts exceeds experts")
         if max(self.bos_token_id, self.eos_token_id) >= self.vocab_size:
             raise ValueError("bos_token_id and eos_token_id must be below vocab_size")
+
+    def check_tokens(self, tokens: Collection[int]) -> None:
+        if tokens and not (min(tokens) >= 0 and max(tokens) < self.vocab_size):
+            raise RequestError(f"This model's token ids run from 0 to {self.vocab_size - 1}.")
 
 
 def read_config(folder: Path) -> LWTConfig:

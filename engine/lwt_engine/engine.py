@@ -1,0 +1,100 @@
+"""Continuous batching for one model: each step is schedule, run, record."""
+
+from typing import Any
+
+from lwt_engine.errors import RequestError
+from lwt_engine.messages import Request, Score, Update
+from lwt_engine.models.lwt import LWT
+from lwt_engine.runner import Runner
+from lwt_engine.sampler import Sampler
+from lwt_engine.scheduler import Chunk, Scheduler, Sequence
+from lwt_engine.scoring import score
+
+
+class Engine:
+    def __init__(self, model: LWT[Any], slots: int, prefill_budget: int = 256) -> None:
+        self.config = model.config
+        self.scheduler = Scheduler(slots, prefill_budget)
+        self._sampler = Sampler(slots, model.config.vocab_size)
+        self._runner = Runner(model, self._sampler, slots, slots + prefill_budget)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Kernels check no bounds, so its token ids are checked here."""
+        if request.id in self.scheduler.running or request.id in self.scheduler.waiting:
+            raise RequestError(f"Request {request.id} is already in the engine.")
+        if not request.prompt:
+            raise RequestError("The prompt has no tokens.")
+        self.config.check_tokens(request.prompt)
+        self.config.check_tokens(request.sampling.logit_bias)
+        self.scheduler.add(request)
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.remove(request_id)
+
+    def step(self) -> list[Update]:
+        for sequence in self.scheduler.admit():
+            self._start(sequence)
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return []
+        tokens = self._runner.run(chunks)
+        scores = self._score_tokens(chunks, tokens)
+        updates = []
+        for index, chunk in enumerate(chunks):
+            update = Update(
+                chunk.sequence.request.id,
+                token=tokens[index] if chunk.wants_token else None,
+                score=scores.get(index),
+                prompt_scores=self._score_prompt(index, chunk),
+            )
+            self._record(chunk, update)
+            if update.token is not None or update.prompt_scores or update.finish:
+                updates.append(update)
+        return updates
+
+    def _start(self, sequence: Sequence) -> None:
+        sampling = sequence.request.sampling
+        self._runner.pool[sequence.slot].zero_()
+        self._sampler.reset(sequence.slot, sampling)
+        self._sampler.allow(sequence.slot, self.config.eos_token_id, not sampling.min_tokens)
+
+    def _record(self, chunk: Chunk, update: Update) -> None:
+        sequence, request = chunk.sequence, chunk.sequence.request
+        sequence.consumed += chunk.length
+        if update.token is not None:
+            sequence.tokens.append(update.token)
+            if sequence.generated == request.sampling.min_tokens:
+                self._sampler.allow(sequence.slot, self.config.eos_token_id, True)
+        if update.token == self.config.eos_token_id and not request.sampling.ignore_eos:
+            update.finish = "stop"
+        elif sequence.consumed >= len(request.prompt) and sequence.generated >= request.max_tokens:
+            update.finish = "length"
+        if update.finish:
+            self.scheduler.remove(request.id)
+
+    def _score_tokens(self, chunks: list[Chunk], tokens: list[int]) -> dict[int, Score]:
+        top_counts = {
+            index: top
+            for index, chunk in enumerate(chunks)
+            if (top := chunk.sequence.request.top_logprobs) is not None and chunk.wants_token
+        }
+        if not top_counts:
+            return {}
+        rows = list(top_counts)
+        logits = self._runner.logits[rows]
+        scores = score(logits, [tokens[row] for row in rows], list(top_counts.values()))
+        return dict(zip(rows, scores, strict=True))
+
+    def _score_prompt(self, index: int, chunk: Chunk) -> list[Score]:
+        request, first = chunk.sequence.request, chunk.sequence.consumed + 1
+        if not request.score_prompt or request.top_logprobs is None:
+            return []
+        following = request.prompt[first : first + chunk.length]
+        if not following:
+            return []
+        logits = self._runner.logits_within(index, len(following))
+        return score(logits, following, [request.top_logprobs] * len(following))

@@ -1,0 +1,56 @@
+"""What goes into the engine and what comes out. Importing this does not import torch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+GREEDY_BELOW = 1e-5
+
+
+class Sampling(Struct, frozen=True):
+    """Applied in this order: bias, penalties, temperature, top_k, top_p, min_p."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    seed: int | None = None
+
+
+class Request(Struct, frozen=True):
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    top_logprobs: int | None = None
+    """Score each generated token, beside this many of the likeliest."""
+    score_prompt: bool = False
+    """With `top_logprobs`, score the prompt from its second token on as well."""
+
+
+class Score(Struct, array_like=True, gc=False):
+    """Log-probabilities of the raw logits, before any sampling setting."""
+
+    logprob: float
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Update(Struct, array_like=True, gc=False):
+    """What one step did for one request."""
+
+    id: int
+    token: int | None = None
+    score: Score | None = None
+    prompt_scores: list[Score] = []
+    """For the prompt's next tokens. All of them come before the first generated token."""
+    finish: FinishReason | None = None
+    error: str | None = None

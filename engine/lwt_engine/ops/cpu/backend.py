@@ -1,0 +1,158 @@
+"""`Ops` for the CPU: each op records its kernel calls in the program being prepared."""
+
+from collections.abc import Callable
+
+import numba
+import torch
+from torch import Tensor
+
+from lwt_engine.ops.cpu import experts as routed
+from lwt_engine.ops.cpu import matmul, recurrence, rowwise, sampling
+from lwt_engine.ops.cpu.matmul import Panels
+from lwt_engine.ops.cpu.program import ALL_ROWS, Program
+from lwt_engine.ops.interface import Experts, Norm, Packing, SamplerState, Stage
+
+# Rows in a grid cell: enough to outweigh claiming it, few enough to share the work out.
+_ROWWISE_ROWS = 8
+_MATMUL_ROWS = 11 * matmul.TILE_ROWS
+_RECURRENCE_ROWS = 4
+
+
+class CpuOps:
+    _program: Program
+    """Exists only inside `prepare`."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self.threads)
+
+    def prepare(self, *stages: tuple[Stage, int]) -> Callable[..., None]:
+        self._program = program = Program(self.threads)
+        for stage, most_rows in stages:
+            program.begin_stage(most_rows)
+            stage(most_rows)
+        del self._program
+        return program
+
+    def pack(self, weight: Tensor) -> Panels:
+        return Panels.pack(weight)
+
+    def embed(self, tokens: Tensor, table: Panels) -> Tensor:
+        out = self._program.empty(len(tokens), table.inputs)
+        self._program.add(matmul.embed, matmul.Embed(tokens, table.data, table.inputs, out), 1)
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._program.empty(len(rows), x.shape[1])
+        arguments = rowwise.TakeRows(x, x.stride(0), rows, x.shape[1], out)
+        self._program.add(rowwise.take_rows, arguments, _ROWWISE_ROWS)
+        return out
+
+    def linear(
+        self, x: Tensor, weight: Panels, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        product = self._product(x if norm is None else self._rms_norm(x, norm), weight, residual)
+        self._program.add(matmul.linear, product, _MATMUL_ROWS, weight.count)
+        out: Tensor = product.out
+        return out
+
+    def log_gate(self, x: Tensor, bias: Tensor) -> Tensor:
+        out = self._program.empty(*x.shape)
+        arguments = rowwise.LogGate(x, x.stride(0), bias, x.shape[1], out)
+        self._program.add(rowwise.log_gate, arguments, _ROWWISE_ROWS)
+        return out
+
+    def recurrence(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_gate: Tensor,
+        scale: float,
+        pool: Tensor,
+        packing: Packing,
+    ) -> Tensor:
+        _, outer, inner, key_size, value_size = pool.shape
+        y = self._program.empty(len(q), outer, inner, value_size)
+        columns = min(outer * inner, 2 * self.threads)
+        arguments = recurrence.Recurrence(
+            q=_grid(q),
+            k=_grid(k),
+            v=_grid(v),
+            log_gate=_grid(log_gate),
+            pool=_grid(pool),
+            y=_grid(y),
+            scale=scale,
+            starts=packing.starts,
+            slots=packing.slots,
+            sequences=len(packing.slots),
+            outer_size=outer,
+            inner_size=inner,
+            key_size=key_size,
+            value_size=value_size,
+            columns=columns,
+        )
+        self._program.add(recurrence.recurrence, arguments, _RECURRENCE_ROWS, columns)
+        return y
+
+    def experts(self, x: Tensor, experts: Experts[Panels], norm: Norm) -> Tensor:
+        add, empty = self._program.add, self._program.empty
+        (tokens, dim), hidden = x.shape, experts.premix.outputs
+        count, active = experts.router.outputs, experts.active
+        routing = routed.Routing(
+            experts=count,
+            active=active,
+            chosen=empty(tokens, active, dtype=torch.int64),
+            weights=empty(tokens, active),
+            places=empty(tokens, active, dtype=torch.int64),
+            bounds=empty(count + 1, dtype=torch.int64),
+        )
+
+        def grouped_linear(sorted_rows: Tensor, weight: Panels) -> Tensor:
+            shares = max(active, min(count, self.threads))
+            arguments = routed.GroupedProduct(routing, self._product(sorted_rows, weight), shares)
+            add(routed.grouped_linear, arguments, ALL_ROWS, shares * weight.count)
+            result: Tensor = arguments.product.out
+            return result
+
+        h = self._rms_norm(x, norm)
+        scores, sorted_h = self.linear(h, experts.router), empty(tokens * active, dim)
+        add(routed.route, routed.Route(routing, scores, h, dim, sorted_h), ALL_ROWS)
+        z, second_order = grouped_linear(sorted_h, experts.premix), empty(tokens * active, hidden)
+        gain, eps = experts.premix_norm.gain, experts.premix_norm.eps
+        chebyshev = routed.Chebyshev(routing, gain, eps, hidden, z, second_order)
+        add(routed.chebyshev, chebyshev, _ROWWISE_ROWS)
+        lifted = grouped_linear(second_order, experts.up)
+        add(routed.modulate, routed.Modulate(z, lifted, active * hidden), _ROWWISE_ROWS)
+        sorted_y, out = grouped_linear(z, experts.down), empty(tokens, dim)
+        combine = routed.Combine(routing, x, x.stride(0), sorted_y, dim, out)
+        add(routed.combine, combine, _ROWWISE_ROWS)
+        return out
+
+    def sample(self, logits: Tensor, slots: Tensor, draws: Tensor, state: SamplerState) -> Tensor:
+        rows, vocab = logits.shape
+        scratch = self._program.empty(rows, vocab)
+        tokens = self._program.empty(rows, dtype=torch.int64)
+        arguments = sampling.Sample(
+            logits, logits.stride(0), vocab, slots, draws, scratch, tokens, **vars(state)
+        )
+        self._program.add(sampling.sample, arguments, 1)
+        return tokens
+
+    def _rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._program.empty(*x.shape)
+        arguments = rowwise.RmsNorm(x, x.stride(0), norm.gain, norm.eps, x.shape[1], out)
+        self._program.add(rowwise.rms_norm, arguments, _ROWWISE_ROWS)
+        return out
+
+    def _product(self, x: Tensor, weight: Panels, residual: Tensor | None = None) -> matmul.Product:
+        if residual is not None and not residual.is_contiguous():
+            raise TypeError("A residual must be dense.")
+        out = self._program.empty(len(x), weight.outputs)
+        return matmul.Product(
+            x, x.stride(0), weight.data, weight.inputs, weight.outputs, residual, out
+        )
+
+
+def _grid(x: Tensor) -> recurrence.Grid:
+    return recurrence.Grid(x, *(x.stride(axis) if x.shape[axis] > 1 else 0 for axis in range(4)))

@@ -1,0 +1,137 @@
+"""Sampling with no sort: top_k and top_p each become a least weight, found by bisection."""
+
+from typing import Any, NamedTuple
+
+from numpy import float32
+
+from lwt_engine.ops.cpu.intrinsics import at, float_from_bits
+from lwt_engine.ops.cpu.jit import Counts, Flags, Floats, Indices, inline, kernel
+from lwt_engine.ops.cpu.scalar import exp
+
+# Finite, because the kernels are compiled on the promise of no infinities.
+_MASKED = float32(-1e30)
+_BITS_OF_ONE = int(float32(1).view("int32"))
+_BLOCK = 256
+
+
+class Sample(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab: int
+    slots: Indices
+    draws: Floats
+    scratch: Floats
+    tokens: Indices
+    temperature: Floats
+    top_k: Indices
+    top_p: Floats
+    min_p: Floats
+    repetition_penalty: Floats
+    presence_penalty: Floats
+    frequency_penalty: Floats
+    bias: Floats
+    allowed: Flags
+    counts: Counts
+
+
+@inline
+def _adjust(a: Sample, logits: Floats, slot: int, scores: Floats) -> Any:
+    """Write the biased, penalized and masked scores; return the greatest."""
+    offset = slot * a.vocab
+    bias, allowed, counts = at(a.bias, offset), at(a.allowed, offset), at(a.counts, offset)
+    penalty = a.repetition_penalty[slot]
+    presence, frequency = a.presence_penalty[slot], a.frequency_penalty[slot]
+    best = _MASKED
+    for i in range(a.vocab):
+        score = logits[i] + bias[i]
+        penalized = score / penalty if score > 0 else score * penalty
+        penalized -= presence + frequency * float32(counts[i])
+        score = penalized if counts[i] > 0 else score
+        scores[i] = score = score if allowed[i] else _MASKED
+        best = max(best, score)
+    return best
+
+
+@inline
+def _find(scores: Floats, size: int, best: Any) -> int:
+    first = size - 1
+    for i in range(size):
+        first = min(first, i if scores[i] == best else size)
+    return first
+
+
+@inline
+def _measure(weights: Floats, size: int, least: Any, by_count: bool) -> Any:
+    """The number, or the sum, of the weights that reach `least`."""
+    total = float32(0)
+    for i in range(size):
+        amount = float32(1) if by_count else weights[i]
+        total += amount if weights[i] >= least else float32(0)
+    return total
+
+
+@inline
+def _raise_bar(weights: Floats, size: int, least: Any, target: Any, by_count: bool) -> Any:
+    """The highest bar that leaves a measure of `target`. Positive floats sort as their bits do."""
+    low, high = 0, _BITS_OF_ONE
+    while low < high:
+        middle = (low + high + 1) // 2
+        bar = float_from_bits(middle)
+        if bar <= least or _measure(weights, size, bar, by_count) >= target:
+            low = middle
+        else:
+            high = middle - 1
+    return float_from_bits(low)
+
+
+@inline
+def _draw(weights: Floats, size: int, least: Any, draw: float) -> int:
+    """Find the block, then the token. Rounding can never select a weight that was cut."""
+    remaining = float(draw) * _measure(weights, size, least, False)
+    block = 0
+    for start in range(0, size, _BLOCK):
+        mass = _measure(at(weights, start), min(_BLOCK, size - start), least, False)
+        if mass > 0:
+            block = start
+            if remaining < mass:
+                break
+            remaining -= mass
+    else:
+        remaining = float(size)
+    token = block
+    for i in range(block, min(block + _BLOCK, size)):
+        if weights[i] >= least and weights[i] > 0:
+            token = i
+            remaining -= weights[i]
+            if remaining < 0:
+                break
+    return token
+
+
+@inline
+def _choose(a: Sample, row: int, slot: int) -> int:
+    scores = weights = at(a.scratch, row * a.vocab)
+    best = _adjust(a, at(a.logits, row * a.stride), slot, scores)
+    if a.temperature[slot] == 0:
+        return _find(scores, a.vocab, best)
+    sharpness = float32(1) / a.temperature[slot]
+    for i in range(a.vocab):
+        weights[i] = exp((scores[i] - best) * sharpness)
+    least = float32(0)
+    if 0 < a.top_k[slot] < a.vocab:
+        least = _raise_bar(weights, a.vocab, least, float32(a.top_k[slot]), True)
+    if a.top_p[slot] < 1:
+        target = a.top_p[slot] * _measure(weights, a.vocab, least, False)
+        least = _raise_bar(weights, a.vocab, least, target, False)
+    return _draw(weights, a.vocab, max(least, a.min_p[slot]), a.draws[row])
+
+
+@kernel(Sample)
+def sample(arguments: Any, start: int, stop: int, _: int) -> None:
+    a = arguments[0]
+    for row in range(start, stop):
+        a.tokens[row] = 0
+        if a.draws[row] >= 0:
+            slot = a.slots[row]
+            a.tokens[row] = token = _choose(a, row, slot)
+            a.counts[slot * a.vocab + token] += 1

@@ -1,0 +1,51 @@
+"""Keeps each slot's sampling settings, token mask and random numbers for the `sample` op."""
+
+import random
+
+import torch
+
+from lwt_engine.messages import GREEDY_BELOW, Sampling
+from lwt_engine.ops.interface import SamplerState
+
+_DRAW_BITS = 24
+
+
+class Sampler:
+    def __init__(self, slots: int, vocab_size: int) -> None:
+        self.state = SamplerState(
+            temperature=torch.zeros(slots),
+            top_k=torch.zeros(slots, dtype=torch.int64),
+            top_p=torch.zeros(slots),
+            min_p=torch.zeros(slots),
+            repetition_penalty=torch.zeros(slots),
+            presence_penalty=torch.zeros(slots),
+            frequency_penalty=torch.zeros(slots),
+            bias=torch.empty(slots, vocab_size),
+            allowed=torch.empty(slots, vocab_size, dtype=torch.bool),
+            counts=torch.empty(slots, vocab_size, dtype=torch.int32),
+        )
+        self._generators = [random.Random() for _ in range(slots)]
+
+    def reset(self, slot: int, sampling: Sampling) -> None:
+        state = self.state
+        greedy = sampling.temperature < GREEDY_BELOW
+        state.temperature[slot] = 0 if greedy else sampling.temperature
+        state.top_k[slot] = min(sampling.top_k, state.bias.shape[1])
+        state.top_p[slot] = sampling.top_p
+        state.min_p[slot] = sampling.min_p
+        state.repetition_penalty[slot] = sampling.repetition_penalty
+        state.presence_penalty[slot] = sampling.presence_penalty
+        state.frequency_penalty[slot] = sampling.frequency_penalty
+        state.allowed[slot] = True
+        state.counts[slot] = 0
+        state.bias[slot] = 0
+        if bias := sampling.logit_bias:
+            state.bias[slot, list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+        self._generators[slot].seed(sampling.seed)
+
+    def allow(self, slot: int, token: int, allowed: bool) -> None:
+        self.state.allowed[slot, token] = allowed
+
+    def draw(self, slot: int) -> float:
+        """Uniform in [0, 1), and exact in float32, so it cannot round up to 1."""
+        return self._generators[slot].getrandbits(_DRAW_BITS) / (1 << _DRAW_BITS)

@@ -1,0 +1,81 @@
+"""Decides which tokens each step reads. There are no tensors here."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lwt_engine.messages import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    slot: int
+    tokens: list[int]
+    """The prompt, then what has been generated."""
+    consumed: int = 0
+    """How many of `tokens` the state has read."""
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.consumed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+
+class Chunk(NamedTuple):
+    """A sequence's next `length` tokens."""
+
+    sequence: Sequence
+    length: int
+
+    @property
+    def wants_token(self) -> bool:
+        return self.length == self.sequence.unread and self.sequence.request.max_tokens > 0
+
+
+@dataclass
+class Scheduler:
+    slots: int
+    prefill_budget: int
+    """The most prompt tokens that a step reads beside its decodes."""
+    waiting: OrderedDict[int, Request] = field(default_factory=OrderedDict)
+    running: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        self.free_slots = list(reversed(range(self.slots)))
+
+    def add(self, request: Request) -> None:
+        self.waiting[request.id] = request
+
+    def remove(self, request_id: int) -> None:
+        """The one way out, whether finished or aborted. An unknown id has already left."""
+        self.waiting.pop(request_id, None)
+        if sequence := self.running.pop(request_id, None):
+            self.free_slots.append(sequence.slot)
+
+    def admit(self) -> list[Sequence]:
+        """Give free slots to the requests that have waited longest."""
+        admitted = []
+        while self.waiting and self.free_slots:
+            _, request = self.waiting.popitem(last=False)
+            sequence = Sequence(request, self.free_slots.pop(), list(request.prompt))
+            self.running[request.id] = sequence
+            admitted.append(sequence)
+        return admitted
+
+    def schedule(self) -> list[Chunk]:
+        chunks = []
+        budget = self.prefill_budget
+        for sequence in list(self.running.values()):
+            if sequence.generated:
+                chunks.append(Chunk(sequence, 1))
+            elif budget:
+                length = min(sequence.unread, budget)
+                chunks.append(Chunk(sequence, length))
+                budget -= length
+                # Prompts take turns, so a long one does not hold up those behind it.
+                self.running.move_to_end(sequence.request.id)
+        return chunks

@@ -1,0 +1,90 @@
+"""The engine's process: `python -m lwt_engine.worker SOCKET_FD`. It ends when the socket does."""
+
+import contextlib
+import gc
+import select
+import socket
+import sys
+from pathlib import Path
+
+import joblib
+import torch
+
+from lwt_engine import wire
+from lwt_engine.engine import Engine
+from lwt_engine.errors import ModelError, RequestError
+from lwt_engine.messages import Request, Update
+from lwt_engine.models.checkpoint import load_model
+from lwt_engine.ops.cpu.backend import CpuOps
+
+
+def serve(connection: socket.socket) -> None:
+    load = _receive(connection)
+    assert isinstance(load, wire.Load)
+    # joblib's count respects affinity and a container's CPU quota.
+    ops = CpuOps(load.threads or joblib.cpu_count(only_physical_cores=True))
+    torch.set_num_threads(ops.threads)
+    try:
+        engines = [_warm(Engine(load_model(Path(f), ops), load.slots)) for f in load.folders]
+    except ModelError as error:
+        connection.sendall(wire.frame(wire.LoadFailed(str(error))))
+        return
+    # Or a full collection would walk all of torch and Numba in the middle of a stream.
+    gc.freeze()
+    connection.sendall(wire.frame(wire.Loaded(f"cpu, {ops.threads} threads")))
+
+    incoming = select.poll()
+    incoming.register(connection, select.POLLIN)
+    while True:
+        updates: list[Update] = []
+        timeout = 0 if any(engine.has_work for engine in engines) else None
+        while incoming.poll(timeout):
+            updates += _obey(_receive(connection), engines)
+            timeout = 0
+        for engine in engines:
+            updates += engine.step()
+        running = sum(len(engine.scheduler.running) for engine in engines)
+        waiting = sum(len(engine.scheduler.waiting) for engine in engines)
+        connection.sendall(wire.frame(wire.Stepped(updates, running, waiting)))
+
+
+def _warm(engine: Engine) -> Engine:
+    """Run a step, so that nothing is left to compile when the first request comes."""
+    engine.add(Request(0, [engine.config.eos_token_id], max_tokens=1))
+    engine.step()
+    return engine
+
+
+def _obey(command: wire.Command, engines: list[Engine]) -> list[Update]:
+    refusals = []
+    match command:
+        case wire.Submit(model, requests):
+            for request in requests:
+                try:
+                    engines[model].add(request)
+                except RequestError as error:
+                    refusals.append(Update(request.id, error=str(error)))
+        case wire.Abort(ids):
+            for engine in engines:
+                for request_id in ids:
+                    engine.abort(request_id)
+    return refusals
+
+
+def _receive(connection: socket.socket) -> wire.Command:
+    (length,) = wire.LENGTH.unpack(_read(connection, wire.LENGTH.size))
+    return wire.decode_command(_read(connection, length))
+
+
+def _read(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (piece := connection.recv(size - len(data))):
+            raise ConnectionResetError
+        data += piece
+    return data
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv[1])))
