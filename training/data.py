@@ -96,9 +96,7 @@ def instruction_example(row: Row, tokenizer: Tokenizer) -> Example:
 def epochs(weighted: list[tuple[Example, float]], rng: random.Random) -> Iterator[Example]:
     """Endless shuffled passes, each holding an example `weight` times on average."""
     while True:
-        epoch = [
-            example for example, weight in weighted for _ in range(int(weight + rng.random()))
-        ]
+        epoch = [example for example, weight in weighted for _ in range(int(weight + rng.random()))]
         rng.shuffle(epoch)
         yield from epoch
 

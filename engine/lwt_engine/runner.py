@@ -45,7 +45,7 @@ class Runner:
             draws.append(self._sampler.draw(sequence.slot) if chunk.wants_token else _NO_DRAW)
         starts = [0, *ends] + [len(tokens)] * (len(self._slots) - len(chunks))
         last_rows = [end - 1 for end in ends]
-        inputs = tokens, starts, slots, last_rows, draws
+        inputs: tuple[list[Any], ...] = tokens, starts, slots, last_rows, draws
         for buffer, values in zip(self._inputs, inputs, strict=True):
             buffer[: len(values)] = values
         self._step(len(tokens), len(chunks))

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import math
+import os
 import select
 import socket
 import sys
@@ -25,13 +27,14 @@ def serve(connection: socket.socket) -> None:
     ops = CpuOps(load.threads or joblib.cpu_count(only_physical_cores=True))
     torch.set_num_threads(ops.threads)
     try:
-        engines = [_warm(Engine(load_model(Path(f), ops), load.slots)) for f in load.folders]
+        engines = [_start_engine(Path(folder), ops, load.slots) for folder in load.folders]
     except ModelError as error:
         connection.sendall(wire.frame(wire.LoadFailed(str(error))))
         return
     # Or a full collection would walk all of torch and Numba in the middle of a stream.
     gc.freeze()
-    connection.sendall(wire.frame(wire.Loaded(f"cpu, {ops.threads} threads")))
+    device = f"cpu, {ops.threads} thread{'s' if ops.threads > 1 else ''}"
+    connection.sendall(wire.frame(wire.Loaded(device)))
 
     incoming = select.poll()
     incoming.register(connection, select.POLLIN)
@@ -48,8 +51,16 @@ def serve(connection: socket.socket) -> None:
         connection.sendall(wire.frame(wire.Stepped(updates, running, waiting)))
 
 
-def _warm(engine: Engine) -> Engine:
-    """Run a step, so that nothing is left to compile when the first request comes."""
+def _start_engine(folder: Path, ops: CpuOps, slots: int) -> Engine:
+    model = load_model(folder, ops)
+    state_bytes = 4 * model.config.layers * math.prod(model.state_shape)
+    if slots * state_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ModelError(
+            f"{slots} states of {state_bytes / 1e6:.1f} MB for {folder.name} exceed this "
+            "machine's memory; use fewer slots."
+        )
+    engine = Engine(model, slots)
+    # One step, so that nothing is left to compile when the first request comes.
     engine.add(Request(0, [engine.config.eos_token_id], max_tokens=1))
     engine.step()
     return engine

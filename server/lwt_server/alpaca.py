@@ -3,12 +3,15 @@
 INSTRUCTION = "### Instruction:"
 INPUT = "### Input:"
 RESPONSE = "### Response:"
-HEADERS = (INSTRUCTION, INPUT, RESPONSE)
+
+STOPS = [
+    blank + header for header in (INSTRUCTION, INPUT, RESPONSE) for blank in ("\n\n", "\n", "")
+]
+"""A new section ends a reply, and takes the blank line before it along."""
 
 
 def render(instruction: str, input_text: str = "") -> str:
-    """Wrap an instruction. Line ends and outer blank space, which editors add, are evened out."""
-    sections = [f"{INSTRUCTION}\n{_tidy(instruction)}"]
+    sections = [f"{INSTRUCTION}\n{_tidy(instruction).lstrip()}"]
     if input_text := _tidy(input_text):
         sections.append(f"{INPUT}\n{input_text}")
     return "\n\n".join([*sections, f"{RESPONSE}\n"])
@@ -18,5 +21,11 @@ def is_rendered(prompt: str) -> bool:
     return prompt.rstrip().endswith(RESPONSE)
 
 
+def complete(rendered: str) -> str:
+    """End a prompt that the client wrapped itself as the model saw it in training."""
+    return _tidy(rendered) + "\n"
+
+
 def _tidy(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    """Undo what editors and shells add: a byte order mark, CRLF and outer blank lines."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").lstrip("\n").rstrip()

@@ -38,4 +38,4 @@ def chunked_recurrence(
 def _into_chunks(x: Tensor, chunk: int) -> Tensor:
     """[tokens, A, B, N] to [chunks, A, B, chunk, N]. Zero padding leaves the state as it is."""
     padded = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % chunk))
-    return padded.unflatten(0, (-1, chunk)).movedim(1, -2).contiguous()
+    return torch.unflatten(padded, 0, (-1, chunk)).movedim(1, -2).contiguous()

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-_, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
 WIDTH = 64 if "+avx512f" in _FEATURES else 16
 """Floats in a vector. Six vectors and a seventh of weights fit AVX-512, AVX2 and NEON."""
@@ -49,6 +49,16 @@ def _splat(builder: Any, value: Any) -> Any:
 
 def _fma(builder: Any, *operands: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", _VECTOR, *operands)
+
+
+def _widen(builder: Any, halves: Any) -> Any:
+    if "+f16c" in _FEATURES or not _TRIPLE.startswith("x86"):
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), WIDTH)), _VECTOR)
+    # Virtual machines often hide F16C, and LLVM would then call a routine that Numba lacks.
+    # Move the fields into place, then correct the exponent's bias.
+    bits = builder.shl(builder.sext(halves, ir.VectorType(_I32, WIDTH)), _splat(builder, _I32(13)))
+    fields = builder.and_(bits, _splat(builder, _I32(~0x7000_0000)))
+    return builder.fmul(builder.bitcast(fields, _VECTOR), _splat(builder, _FLOAT(2.0**112)))
 
 
 @intrinsic
@@ -117,8 +127,8 @@ def load(_: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if pointer.dtype == types.float32:
             return builder.load(builder.bitcast(values[0], _VECTOR.as_pointer()), align=4)
-        halves = builder.bitcast(values[0], ir.VectorType(ir.HalfType(), WIDTH).as_pointer())
-        return builder.fpext(builder.load(halves, align=2), _VECTOR)
+        halves = builder.bitcast(values[0], ir.VectorType(ir.IntType(16), WIDTH).as_pointer())
+        return _widen(builder, builder.load(halves, align=2))
 
     return vector(pointer), emit
 

@@ -39,7 +39,7 @@ class Panels:
     def pack(cls, weight: Tensor) -> "Panels":
         outputs = weight.shape[-2]
         padded = functional.pad(weight.to(torch.float16), (0, 0, 0, -outputs % WIDTH))
-        return cls(padded.unflatten(-2, (-1, WIDTH)).mT.contiguous(), outputs)
+        return cls(torch.unflatten(padded, -2, (-1, WIDTH)).mT.contiguous(), outputs)
 
     @property
     def count(self) -> int:
@@ -130,4 +130,6 @@ def embed(arguments: Any, start: int, stop: int, _: int) -> None:
     for row in range(start, stop):
         panel, position = divmod(a.tokens[row], WIDTH)
         for i in range(a.size):
-            a.out[row * a.size + i] = lane(load(at(a.table, (panel * a.size + i) * WIDTH)), position)
+            a.out[row * a.size + i] = lane(
+                load(at(a.table, (panel * a.size + i) * WIDTH)), position
+            )

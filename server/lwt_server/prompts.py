@@ -1,0 +1,64 @@
+"""Decides whether a completion's prompt is an instruction or raw, and tokenizes it."""
+
+from collections.abc import Collection
+
+from lwt_engine.errors import RequestError
+from lwt_server import alpaca
+from lwt_server.catalog import ServedModel
+from lwt_server.errors import ApiError
+from lwt_server.job import Job, Prompt
+from lwt_server.schema import CompletionBody
+
+
+def completion_job(body: CompletionBody, model: ServedModel) -> Job:
+    _check_tokens(body.sampling().logit_bias, model, "logit_bias")
+    instruct = model.config.template and not (body.raw or body.echo or body.max_tokens == 0)
+    prompts = [
+        _instruction(prompt, body, model)
+        if instruct and isinstance(prompt, str) and prompt
+        else _raw(prompt, body, model)
+        for prompt in body.prompts
+    ]
+    return Job(model, prompts, body.n, body.max_tokens, body.logprobs)
+
+
+def _instruction(text: str, body: CompletionBody, model: ServedModel) -> Prompt:
+    if alpaca.is_rendered(text):
+        _refuse_input(body, "already ends in '### Response:'")
+        text = alpaca.complete(text)
+    else:
+        text = alpaca.render(text, body.input)
+    defaults = model.config.sampling
+    return Prompt(
+        model.vocabulary.encode(text, special_tokens=False),
+        body.sampling(defaults.temperature, defaults.repetition_penalty),
+        body.stops if body.ignore_eos else body.stops + alpaca.STOPS,
+    )
+
+
+def _raw(prompt: str | list[int], body: CompletionBody, model: ServedModel) -> Prompt:
+    _refuse_input(body, "is raw")
+    if isinstance(prompt, str):
+        tokens = model.vocabulary.encode(prompt, special_tokens=True)
+    else:
+        _check_tokens(tokens := prompt, model, "prompt")
+    if not tokens:
+        return Prompt([model.config.eos_token_id], body.sampling(), body.stops)
+    if not body.echo:
+        return Prompt(tokens, body.sampling(), body.stops)
+    echo = prompt if isinstance(prompt, str) else model.vocabulary.spell(tokens)
+    return Prompt(tokens, body.sampling(), body.stops, echo, scored=body.logprobs is not None)
+
+
+def _refuse_input(body: CompletionBody, reason: str) -> None:
+    if body.input:
+        raise ApiError(
+            400, f"'input' needs the Alpaca template, but this prompt {reason}.", "input"
+        )
+
+
+def _check_tokens(tokens: Collection[int], model: ServedModel, param: str) -> None:
+    try:
+        model.config.check_tokens(tokens)
+    except RequestError as error:
+        raise ApiError(400, f"Invalid '{param}': {error}", param) from None

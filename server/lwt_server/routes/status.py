@@ -1,0 +1,37 @@
+"""`GET /health` and `GET /v1/models`."""
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+
+from lwt_server.catalog import Catalog
+from lwt_server.engine_client import EngineClient
+
+
+def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/health")
+    async def health() -> JSONResponse:
+        report = {
+            "status": engine.status,
+            "device": engine.device,
+            "running": engine.running,
+            "waiting": engine.waiting,
+        }
+        return JSONResponse(report, 200 if engine.status == "ok" else 503)
+
+    @routes.get("/v1/models")
+    async def list_models() -> JSONResponse:
+        models = [
+            {
+                "id": model.name,
+                "object": "model",
+                "created": model.created,
+                "owned_by": "lwt-server",
+                "root": model.name,
+            }
+            for model in catalog.models.values()
+        ]
+        return JSONResponse({"object": "list", "data": models})
+
+    return routes

@@ -1,0 +1,94 @@
+"""How bodies come in and replies go out, so that no ending leaves a sequence running."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from sse_starlette import EventSourceResponse
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message, Receive, Scope, Send
+
+from lwt_server.errors import ApiError
+from lwt_server.generation import Generation
+from lwt_server.job import Delta
+
+MOST_BODY_BYTES = 4 << 20
+
+_CLIENT_CLOSED_REQUEST = 499
+
+# ASCII only: some clients split lines at U+2028.
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class JsonRoute(APIRoute):
+    """Reads the body as JSON whatever it is labelled: `curl -d` calls it a form."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def relabel(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+            return await handler(Request(request.scope, _limited(request.receive)))
+
+        return relabel
+
+
+def _limited(receive: Receive) -> Receive:
+    """FastAPI's own `max_body_size` answers in plain text, which no handler can replace."""
+    size = 0
+
+    async def counting() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > MOST_BODY_BYTES:
+            raise HTTPException(413, f"The body exceeds {MOST_BODY_BYTES >> 20} MiB.")
+        return message
+
+    return counting
+
+
+class EventStream(EventSourceResponse):
+    """Each payload as an event, then an error if there was one, then `[DONE]`."""
+
+    def __init__(self, generation: Generation, payloads: AsyncIterator[list[Any]]) -> None:
+        # No pings and no CRLF, which both break simple parsers. The grace period lets a
+        # shutdown's error event out.
+        super().__init__(
+            _events(payloads), ping=0, sep="\n", send_timeout=30, shutdown_grace_period=2
+        )
+        self._generation = generation
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not in the generator, whose `finally` does not run if it was never started.
+        with contextlib.closing(self._generation), contextlib.suppress(TimeoutError):
+            await super().__call__(scope, receive, send)
+
+
+async def _events(payloads: AsyncIterator[list[Any]]) -> AsyncIterator[bytes]:
+    try:
+        async for batch in payloads:
+            yield "".join([f"data: {_to_json(payload)}\n\n" for payload in batch]).encode()
+    except ApiError as error:
+        yield f"data: {_to_json(error.envelope())}\n\n".encode()
+    yield b"data: [DONE]\n\n"
+
+
+async def collect(generation: Generation, request: Request) -> list[Delta]:
+    """Wait for the whole reply, unless the client leaves first."""
+    reply = asyncio.create_task(generation.collect())
+    # The body has been read, so the next message can only be the disconnect.
+    gone = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([reply, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            raise ApiError(_CLIENT_CLOSED_REQUEST, "The client closed the connection.")
+        return reply.result()
+    finally:
+        generation.close()
+        reply.cancel()
+        gone.cancel()

@@ -1,0 +1,152 @@
+"""Request bodies. Types are strict, null means absent, and unknown fields are ignored."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from lwt_engine.messages import Sampling
+
+Item = TypeVar("Item")
+
+
+def _expecting(expected: str) -> WrapValidator:
+    """One sentence in place of a union's error for each of its arms."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as error:
+            if any(fault["type"] == "string_unicode" for fault in error.errors()):
+                raise ValueError("the text holds a lone surrogate") from None
+            raise ValueError(f"expected {expected}") from None
+
+    return WrapValidator(validate)
+
+
+# A constraint makes pydantic read the string, which refuses lone surrogates.
+Text = Annotated[str, Field(min_length=0)]
+Several = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,18}$")]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        return {key: value for key, value in fields.items() if value is not None or key in required}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class TextFormat(Body):
+    type: Literal["text"]
+
+
+class GenerationBody(Body):
+    """What every route that generates text takes."""
+
+    model: Text | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1)] = 1
+    max_tokens: Count = 256
+    min_tokens: Count = 0
+    stop: Annotated[
+        Stop | Annotated[list[Stop], Field(max_length=64)],
+        _expecting("a string or a list of at most 64, each of 1 to 1024 characters"),
+    ] = []
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    top_p: Fraction = 1
+    min_p: Fraction = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: Annotated[
+        dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
+        _expecting("a map from token ids to numbers between -100 and 100"),
+    ] = {}
+    ignore_eos: bool = False
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -1
+    response_format: TextFormat | None = None
+
+    @field_validator("min_tokens")
+    @classmethod
+    def _within_max_tokens(cls, count: int, info: ValidationInfo) -> int:
+        if count > info.data.get("max_tokens", count):
+            raise ValueError("it exceeds max_tokens")
+        return count
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def sampling(self, temperature: float = 1, repetition_penalty: float = 1) -> Sampling:
+        """The arguments are defaults, for where the request is silent."""
+        if self.temperature is not None:
+            temperature = self.temperature
+        if self.repetition_penalty is not None:
+            repetition_penalty = self.repetition_penalty
+        return Sampling(
+            temperature=temperature,
+            top_k=self.top_k if 0 < self.top_k < 2**31 else 0,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            seed=None if self.seed == -1 else self.seed,
+        )
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        Text | Several[int] | Several[Text] | Several[Several[int]] | None,
+        _expecting("text, a non-empty list of token ids, or a non-empty list of either"),
+    ]
+    input: Text = ""
+    raw: bool = False
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    suffix: Annotated[Literal[""], _expecting("none, as this server cannot fill in")] = ""
+    best_of: int = 1
+
+    @field_validator("best_of")
+    @classmethod
+    def _within_n(cls, count: int, info: ValidationInfo) -> int:
+        if count > info.data.get("n", count):
+            raise ValueError("more candidates than n are not supported")
+        return count
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = "" if self.prompt is None else self.prompt
+        is_single = isinstance(prompt, str) or isinstance(prompt[0], int)
+        return [prompt] if is_single else prompt

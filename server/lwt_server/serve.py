@@ -1,0 +1,55 @@
+"""Runs the HTTP server and its engine together, and ends them together."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+
+import uvicorn
+
+from lwt_engine.errors import EngineError
+from lwt_server.app import create_app
+from lwt_server.catalog import Catalog
+from lwt_server.engine_client import EngineClient
+
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, catalog: Catalog, engine: EngineClient, host: str, port: int) -> None:
+        app = create_app(catalog, engine)
+        super().__init__(
+            uvicorn.Config(app, host, port, log_level="warning", timeout_graceful_shutdown=5)
+        )
+        self.failure: EngineError | None = None
+        self._catalog, self._engine = catalog, engine
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        logger.info("Loading %s. A first start also compiles kernels.", self._model_names)
+        self._supervisor = asyncio.create_task(self._supervise())
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, so that each open request gets an error and not a silently short reply.
+        self._engine.stop()
+        self._supervisor.cancel()
+        await super().shutdown(sockets)
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._supervisor
+
+    @property
+    def _model_names(self) -> str:
+        return ", ".join(self._catalog.models)
+
+    async def _supervise(self) -> None:
+        try:
+            await self._engine.supervise(on_ready=self._announce)
+        except EngineError as error:
+            self.failure = error
+        finally:
+            self.should_exit = True
+
+    def _announce(self) -> None:
+        host, port, *_ = self.servers[0].sockets[0].getsockname()
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        logger.info("Serving %s (%s) at http://%s", self._model_names, self._engine.device, address)

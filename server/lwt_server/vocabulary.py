@@ -1,0 +1,66 @@
+"""Between text, token ids and bytes, for a byte-level BPE tokenizer."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+
+from lwt_engine.errors import ModelError
+
+
+def _byte_of_character() -> dict[str, int]:
+    """Printable bytes stand for themselves; the others take U+0100 onwards, in order."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(character) for character in alphabet if ord(character) < 256]
+    return dict(zip(alphabet, printable + sorted(set(range(256)) - set(printable)), strict=True))
+
+
+class Vocabulary:
+    def __init__(self, path: Path, size: int) -> None:
+        """`size` is the model's, and may exceed the tokenizer's."""
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ModelError(f"Cannot read {path}: {error}") from error
+        if not isinstance(tokenizer.decoder, decoders.ByteLevel):
+            raise ModelError(f"{path} is not a byte-level tokenizer.")
+        tokens = tokenizer.get_vocab()
+        if max(tokens.values(), default=0) >= size:
+            raise ModelError(f"{path} has more tokens than the model's vocab_size of {size}.")
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._raw, self._literal = tokenizer, copy.copy(tokenizer)
+        self._literal.encode_special_tokens = True
+
+        added, byte_of = tokenizer.get_added_tokens_decoder(), _byte_of_character()
+        self.spellings = [b""] * size
+        """Each token's bytes, special tokens spelled out."""
+        for text, token in tokens.items():
+            is_literal = token in added or not byte_of.keys() >= set(text)
+            self.spellings[token] = (
+                text.encode() if is_literal else bytes(map(byte_of.__getitem__, text))
+            )
+        self.reply_bytes = list(self.spellings)
+        """What each token adds to a reply: nothing, if it is special."""
+        for token, details in added.items():
+            if details.special:
+                self.reply_bytes[token] = b""
+
+    def encode(self, text: str, special_tokens: bool) -> list[int]:
+        """Adds nothing. Without `special_tokens`, the text of one stays text."""
+        tokenizer = self._raw if special_tokens else self._literal
+        # Only the batch calls release the interpreter lock.
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return list(encoding.ids)
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.spellings.__getitem__, tokens)).decode(errors="replace")
+
+    def label(self, token: int) -> str:
+        """A name for logprobs. Tokens that are not whole text get one that cannot collide."""
+        spelling = self.spellings[token]
+        try:
+            return spelling.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
