@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# An AMD GPU host gets the ROCm build of torch; elsewhere pip's own index decides.
+TORCH_INDEX ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.2)
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: run setup test lint bench
+
+run: .venv/runtime.stamp
+	$(BIN)/lwt serve $(ARGS)
+
+setup: .venv/dev.stamp
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/runtime.stamp
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+.venv/runtime.stamp: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(INSTALL) --index-url $(TORCH_INDEX) --no-deps torch)
+	$(if $(TORCH_INDEX),$(INSTALL) --extra-index-url $(TORCH_INDEX) torch)
+	$(INSTALL) --editable .
+	touch $@
+
+# GPU builds of torch bring their own Triton, which the plain package would overwrite.
+.venv/dev.stamp: .venv/runtime.stamp
+	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton; sys_platform == "linux"'
+	touch $@
