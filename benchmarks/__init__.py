@@ -1,0 +1,1 @@
+"""Timings, and the models and servers that they run on."""

@@ -1,0 +1,41 @@
+"""A real `lwt serve` on a free loopback port."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+LWT = str(Path(sys.executable).with_name("lwt"))
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    url: str
+    process: subprocess.Popen[str]
+
+
+@contextmanager
+def running_server(*arguments: str | Path, **environment: str) -> Iterator[RunningServer]:
+    command = [LWT, "serve", "--port", "0", *arguments]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LWT_")}
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=inherited | environment
+    ) as process:
+        try:
+            yield RunningServer(_await_address(process), process)
+        finally:
+            process.terminate()
+            sys.stderr.write(process.communicate()[1])
+
+
+def _await_address(process: subprocess.Popen[str]) -> str:
+    log = ""
+    for line in process.stderr or ():
+        if found := re.match(r"Serving .* at (http://\S+)", line):
+            return found[1]
+        log += line
+    raise RuntimeError(f"The server did not start:\n{log}")

@@ -1,0 +1,135 @@
+from collections import defaultdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lwt_engine.engine import Engine
+from lwt_engine.errors import RequestError
+from lwt_engine.messages import Request, Sampling
+from lwt_engine.models.checkpoint import load_model
+from lwt_engine.ops.cpu.backend import CpuOps
+from tests.oracle import oracle_logprobs
+from tests.support import EOS, TINY, run_to_end, tokens_of
+
+SLOTS, BUDGET = 3, 8
+
+
+@pytest.fixture(scope="module")
+def model(base_folder):
+    return load_model(base_folder, CpuOps(2))
+
+
+@pytest.fixture
+def engine(model):
+    return Engine(model, SLOTS, BUDGET)
+
+
+def test_greedy_decoding_follows_the_oracle(ops, base_folder):
+    engine, prompt = Engine(load_model(base_folder, ops), SLOTS, BUDGET), list(range(5, 25))
+    request = Request(1, prompt, 12, Sampling(temperature=0, ignore_eos=True), top_logprobs=2)
+    updates = run_to_end(engine, request)[1]
+    expected = oracle_logprobs(base_folder, prompt + tokens_of(updates))[len(prompt) - 1 : -1]
+    assert tokens_of(updates) == expected.argmax(1).tolist()
+    assert [u.score.logprob for u in updates] == pytest.approx(expected.max(1), abs=1e-4)
+    assert [u.score.top_tokens for u in updates] == (-expected).argsort(1)[:, :2].tolist()
+
+
+arrivals = st.fixed_dictionaries(
+    {
+        "prompt": st.lists(st.integers(0, TINY.vocab_size - 1), min_size=1, max_size=30),
+        "max_tokens": st.integers(0, 10),
+        "sampling": st.builds(
+            Sampling,
+            seed=st.integers(0, 3),
+            top_k=st.sampled_from([0, 3]),
+            frequency_penalty=st.sampled_from([0, 2]),
+            logit_bias=st.sampled_from([{}, {EOS: 5}, {7: 6}]),
+            min_tokens=st.sampled_from([0, 4]),
+        ),
+        "top_logprobs": st.sampled_from([None, 0, 2]),
+        "score_prompt": st.booleans(),
+    }
+)
+
+
+@given(st.lists(st.tuples(arrivals, st.integers(0, 4), st.none() | st.integers(0, 7)), max_size=8))
+def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(model, traffic):
+    engine, updates, aborted, requests = Engine(model, SLOTS, BUDGET), defaultdict(list), set(), []
+    for fields, steps, leaver in traffic:
+        requests.append(Request(len(requests), **fields))
+        engine.add(requests[-1])
+        for _ in range(steps):
+            for update in engine.step():
+                updates[update.id].append(update)
+        if leaver is not None and leaver < len(requests):
+            engine.abort(leaver)
+            aborted.add(leaver)
+    for request_id, rest in run_to_end(engine).items():
+        updates[request_id] += rest
+    assert sorted(engine.scheduler.free_slots) == list(range(SLOTS))
+
+    def outcome(updates):
+        generated = [(u.token, u.score) for u in updates if u.token is not None]
+        return generated, [score for u in updates for score in u.prompt_scores], updates[-1].finish
+
+    for request in requests:
+        if request.id not in aborted:
+            alone = run_to_end(Engine(model, 1), request)[request.id]
+            assert outcome(updates[request.id]) == outcome(alone)
+
+
+def test_a_long_prompt_holds_up_neither_decodes_nor_short_prompts(engine):
+    endless = Sampling(ignore_eos=True)
+    engine.add(Request(1, [5], 100, endless))
+    engine.step()
+    engine.add(Request(2, [6] * 20 * BUDGET, 1))
+    engine.add(Request(3, [7, 8], 100, endless))
+    speakers = [sorted(update.id for update in engine.step()) for _ in range(10)]
+    assert speakers == [[1]] + [[1, 3]] * 9
+
+
+def test_waiting_requests_start_in_order(engine):
+    requests = [Request(i, [5], 2, Sampling(ignore_eos=True)) for i in range(10)]
+    assert list(run_to_end(engine, *requests)) == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("settings", "eos_at", "finish"),
+    [
+        ({}, [True], "stop"),
+        ({"min_tokens": 3}, [False, False, False, True], "stop"),
+        ({"min_tokens": 5}, [False] * 5, "length"),
+        ({"ignore_eos": True}, [True] * 5, "length"),
+    ],
+)
+def test_eos(engine, settings, eos_at, finish):
+    updates = run_to_end(engine, Request(1, [5], 5, Sampling(logit_bias={EOS: 100}, **settings)))[1]
+    assert [token == EOS for token in tokens_of(updates)] == eos_at
+    assert [update.finish for update in updates] == [None] * (len(eos_at) - 1) + [finish]
+
+
+def test_penalties_count_generated_tokens_and_not_the_prompt(engine):
+    sampling = Sampling(temperature=0, repetition_penalty=100, logit_bias={7: 90, 8: 60, 9: 30})
+    updates = run_to_end(engine, Request(1, [7] * 3 * BUDGET, 3, sampling))[1]
+    assert tokens_of(updates) == [7, 8, 9]
+
+
+def test_requests_without_a_seed_differ(engine):
+    updates = run_to_end(engine, *(Request(i, [5], 20, Sampling(ignore_eos=True)) for i in (1, 2)))
+    assert tokens_of(updates[1]) != tokens_of(updates[2])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        Request(1, [], 1),
+        Request(1, [-1], 1),
+        Request(1, [TINY.vocab_size], 1),
+        Request(1, [5], 1, Sampling(logit_bias={TINY.vocab_size: 1})),
+    ],
+)
+def test_what_would_leave_a_kernels_bounds_is_refused(engine, bad):
+    with pytest.raises(RequestError):
+        engine.add(bad)
+    assert not engine.has_work
