@@ -125,6 +125,9 @@ def main(
         if not row.is_held_out
     ]
     tokenizer = data.train_tokenizer((row for row, _ in rows), vocab_size)
+    # Written first, so that a folder that cannot be written costs no training.
+    out.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(out / "tokenizer.json"), pretty=False)
     texts = [(data.text_example(row, tokenizer), weight) for row, weight in rows]
     instructions = [
         (example, weight)
@@ -140,7 +143,6 @@ def main(
     )
     config = nano_config(vocab_size)
     save_model(out, config, fit(config, batches, steps, bfloat16))
-    tokenizer.save(str(out / "tokenizer.json"), pretty=False)
 
 
 if __name__ == "__main__":
