@@ -1,6 +1,5 @@
 import json
 import time
-from collections import defaultdict
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -18,17 +17,6 @@ EOS = TINY.eos_token_id
 
 def encode(folder, text):
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-
-
-def run_to_end(engine, *requests):
-    """Each request's updates, by id."""
-    for request in requests:
-        engine.add(request)
-    updates = defaultdict(list)
-    while engine.has_work:
-        for update in engine.step():
-            updates[update.id].append(update)
-    return updates
 
 
 def tokens_of(updates):

@@ -92,6 +92,11 @@ def test_echo_offsets_point_into_the_text(client, base_folder):
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 2, 3, 4]
 
 
+def test_a_reply_completes_the_last_character_of_an_echo(client, base_folder):
+    *start, last = encode(base_folder, "a😊")
+    assert text_of(client, prompt=start, echo=True, max_tokens=1, logit_bias={last: 100}) == "a😊"
+
+
 def test_a_stop_string_ends_the_reply_and_its_count(client, base_folder):
     bias = {str(encode(base_folder, "z")[0]): 100}
     reply = complete(client, prompt="a", stop="zzz", logit_bias=bias, max_tokens=100_000)
@@ -150,7 +155,7 @@ BAD_VALUES = {
     "logit_bias": [{"330": 1}, {"-1": 1}, {"a": 1}, {"1": 101}, {"\ud800": 1}, [1]],
     "logprobs": [21, True],
     "n": [0, 129],
-    "best_of": [2],
+    "best_of": [2, -1],
     "suffix": ["end", "\ud800"],
     "response_format": [{"type": "json_object"}],
 }
@@ -184,13 +189,21 @@ def test_a_bad_body_is_explained(client, body, message):
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [{"prompt": [1] * 262_144}, {"max_tokens": 262_144}, {"n": 128, "max_tokens": 2048}],
-    ids=["prompt", "max_tokens", "n"],
+    ("fields", "param"),
+    [
+        ({"prompt": [1] * 262_144}, "prompt"),
+        ({"prompt": "a1" * 2_000_000}, "prompt"),
+        ({"prompt": ["a"] * 100, "input": "b" * 3000, "model": "instruct"}, "prompt"),
+        ({"max_tokens": 262_144}, "max_tokens"),
+        ({"n": 128, "max_tokens": 2048}, "max_tokens"),
+    ],
 )
-def test_too_many_tokens_are_refused(client, fields):
+def test_too_many_tokens_are_refused(client, fields, param):
     response = client.post("/v1/completions", json={"prompt": "a", "stream": True} | fields)
-    assert refusal(response, 400)["code"] == "context_length_exceeded"
+    error = refusal(response, 400)
+    assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+    # Counting stopped soon after the limit.
+    assert int(re.search(r"at least (\d+)", error["message"])[1]) < 300_000
 
 
 def test_other_refusals_share_the_envelope(client):

@@ -10,7 +10,7 @@ from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.cpu.backend import CpuOps
 from tests.oracle import oracle_logprobs
-from tests.support import EOS, TINY, run_to_end, tokens_of
+from tests.support import EOS, TINY, tokens_of
 
 SLOTS, BUDGET = 3, 8
 
@@ -28,7 +28,7 @@ def engine(model):
 def test_greedy_decoding_follows_the_oracle(ops, base_folder):
     engine, prompt = Engine(load_model(base_folder, ops), SLOTS, BUDGET), list(range(5, 25))
     request = Request(1, prompt, 12, Sampling(temperature=0, ignore_eos=True), top_logprobs=2)
-    updates = run_to_end(engine, request)[1]
+    updates = engine.run(request)[1]
     expected = oracle_logprobs(base_folder, prompt + tokens_of(updates))[len(prompt) - 1 : -1]
     assert tokens_of(updates) == expected.argmax(1).tolist()
     assert [u.score.logprob for u in updates] == pytest.approx(expected.max(1), abs=1e-4)
@@ -65,7 +65,7 @@ def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(model, traff
         if leaver is not None and leaver < len(requests):
             engine.abort(leaver)
             aborted.add(leaver)
-    for request_id, rest in run_to_end(engine).items():
+    for request_id, rest in engine.run().items():
         updates[request_id] += rest
     assert sorted(engine.scheduler.free_slots) == list(range(SLOTS))
 
@@ -75,7 +75,7 @@ def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(model, traff
 
     for request in requests:
         if request.id not in aborted:
-            alone = run_to_end(Engine(model, 1), request)[request.id]
+            alone = Engine(model, 1).run(request)[request.id]
             assert outcome(updates[request.id]) == outcome(alone)
 
 
@@ -91,7 +91,7 @@ def test_a_long_prompt_holds_up_neither_decodes_nor_short_prompts(engine):
 
 def test_waiting_requests_start_in_order(engine):
     requests = [Request(i, [5], 2, Sampling(ignore_eos=True)) for i in range(10)]
-    assert list(run_to_end(engine, *requests)) == list(range(10))
+    assert list(engine.run(*requests)) == list(range(10))
 
 
 @pytest.mark.parametrize(
@@ -104,19 +104,19 @@ def test_waiting_requests_start_in_order(engine):
     ],
 )
 def test_eos(engine, settings, eos_at, finish):
-    updates = run_to_end(engine, Request(1, [5], 5, Sampling(logit_bias={EOS: 100}, **settings)))[1]
+    updates = engine.run(Request(1, [5], 5, Sampling(logit_bias={EOS: 100}, **settings)))[1]
     assert [token == EOS for token in tokens_of(updates)] == eos_at
     assert [update.finish for update in updates] == [None] * (len(eos_at) - 1) + [finish]
 
 
 def test_penalties_count_generated_tokens_and_not_the_prompt(engine):
     sampling = Sampling(temperature=0, repetition_penalty=100, logit_bias={7: 90, 8: 60, 9: 30})
-    updates = run_to_end(engine, Request(1, [7] * 3 * BUDGET, 3, sampling))[1]
+    updates = engine.run(Request(1, [7] * 3 * BUDGET, 3, sampling))[1]
     assert tokens_of(updates) == [7, 8, 9]
 
 
 def test_requests_without_a_seed_differ(engine):
-    updates = run_to_end(engine, *(Request(i, [5], 20, Sampling(ignore_eos=True)) for i in (1, 2)))
+    updates = engine.run(*(Request(i, [5], 20, Sampling(ignore_eos=True)) for i in (1, 2)))
     assert tokens_of(updates[1]) != tokens_of(updates[2])
 
 

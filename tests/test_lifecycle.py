@@ -51,14 +51,19 @@ def test_a_disconnect_frees_its_slot_or_its_place_in_the_queue(server, client, s
     assert load(client) == (0, 0)
 
 
-def test_a_full_queue_is_a_429(server, client):
-    with ExitStack() as connections:
+@pytest.mark.parametrize("fields", [{"prompt": "a", "n": 128}, {"prompt": [5] * 250_000}])
+def test_a_full_queue_is_a_429(server, client, fields):
+    engine = engine_of(server)
+    with ExitStack() as held:
+        engine.suspend()
+        held.callback(engine.resume)
         for _ in range(16):
-            connections.enter_context(send(server, **LONG | {"n": 128, "max_tokens": 2000}))
-        eventually(lambda: sum(load(client)) > 15 * 128)
-        response = client.post("/v1/completions", json={"prompt": "a", "n": 128})
+            connection = held.enter_context(send(server, stream=True, **fields))
+            assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+        response = client.post("/v1/completions", json=fields)
     assert (response.status_code, response.json()["error"]["type"]) == (429, "rate_limit_error")
     assert "retry-after" in response.headers
+    eventually(lambda: client.post("/v1/completions", json={"prompt": "a"}).status_code == 200)
     eventually(lambda: load(client) == (0, 0))
 
 

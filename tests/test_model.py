@@ -15,7 +15,7 @@ from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_server.catalog import Catalog
 from tests.oracle import oracle_logprobs
-from tests.support import TINY, run_to_end
+from tests.support import TINY
 
 SHAPES = [
     TINY,
@@ -30,7 +30,7 @@ def test_logprobs_match_float64(ops, config, prefill_budget, tmp_path):
     folder = write_untrained(tmp_path, config)
     prompt = random.Random(0).choices(range(config.vocab_size), k=100)
     engine = Engine(load_model(folder, ops), slots=2, prefill_budget=prefill_budget)
-    updates = run_to_end(engine, Request(1, prompt, 0, top_logprobs=0, score_prompt=True))[1]
+    updates = engine.run(Request(1, prompt, 0, top_logprobs=0, score_prompt=True))[1]
     logprobs = [score.logprob for update in updates for score in update.prompt_scores]
     expected = oracle_logprobs(folder, prompt)[range(99), prompt[1:]]
     assert logprobs == pytest.approx(expected, abs=1e-4)
@@ -85,6 +85,14 @@ def test_weights_that_float16_cannot_hold_are_refused(folder, value):
     weights["layers.1.up"][2, 3, 4] = value
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(ModelError, match=r"layers\.1\.up"):
+        load(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_weights_are_refused(folder, dtype):
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"embed": weights["embed"].to(dtype)}, folder / "model.safetensors")
+    with pytest.raises(ModelError, match="not a float of 16 bits or more"):
         load(folder)
 
 

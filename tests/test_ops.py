@@ -48,12 +48,12 @@ def assert_kernel_matches(rows, op):
     assert_close(run(CpuOps(2), rows, op), run(ReferenceOps(), rows, op), atol=2e-5, rtol=2e-5)
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(shape) % 2**32))
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(hash((seed, *shape)) % 2**32))
 
 
-def matrix(*shape):
-    return (noise(*shape) / shape[-1] ** 0.5).half()
+def matrix(*shape, seed=1):
+    return (noise(*shape, seed=seed) / shape[-1] ** 0.5).half()
 
 
 def kept(ops, weight, store):
@@ -109,8 +109,8 @@ def test_experts(rows, dim, hidden, count, active):
             router=kept(ops, matrix(count, dim), store),
             premix=kept(ops, matrix(count, hidden, dim), store),
             premix_norm=premix_norm,
-            up=kept(ops, matrix(count, hidden, hidden), store),
-            down=kept(ops, matrix(count, dim, hidden), store),
+            up=kept(ops, matrix(count, hidden, hidden, seed=2), store),
+            down=kept(ops, matrix(count, dim, hidden, seed=3), store),
             active=min(active, count),
         )
         return ops.experts(x[:n], experts, norm)

@@ -15,7 +15,7 @@ from tests.support import EOS, TINY
 
 @pytest.fixture(scope="module")
 def vocabulary(base_folder):
-    return Vocabulary(base_folder / "tokenizer.json", TINY.vocab_size)
+    return Vocabulary(base_folder / "tokenizer.json", TINY.vocab_size, EOS)
 
 
 def play(vocabulary, tokens, stops=(), min_tokens=0):
@@ -37,7 +37,7 @@ def reply(vocabulary, text, **options):
 
 @given(st.text())
 def test_tokens_spell_their_text(vocabulary, text):
-    assert vocabulary.spell(vocabulary.encode(text, special_tokens=False)) == text
+    assert vocabulary.spell(vocabulary.encode(text, special_tokens=False)) == text.encode()
 
 
 def test_special_token_text_is_a_token_only_on_request(vocabulary):
@@ -45,10 +45,19 @@ def test_special_token_text_is_a_token_only_on_request(vocabulary):
     assert len(vocabulary.encode("<|endoftext|>", special_tokens=False)) == len("<|endoftext|>")
 
 
+def test_eos_is_special_even_if_the_tokenizer_does_not_say_so(base_folder, tmp_path):
+    path, original = tmp_path / "tokenizer.json", (base_folder / "tokenizer.json").read_bytes()
+    path.write_bytes(original.replace(b'"special": true', b'"special": false'))
+    assert path.read_bytes() != original
+    vocabulary = Vocabulary(path, TINY.vocab_size, EOS)
+    assert reply(vocabulary, "a<|endoftext|>") == ("a", "length")
+    assert EOS not in vocabulary.encode("<|endoftext|>", special_tokens=False)
+
+
 @given(st.lists(st.integers(0, TINY.vocab_size - 1), min_size=1))
 def test_any_tokens_stream_as_they_decode_at_once(vocabulary, tokens):
     text = "".join(delta.text for delta in play(vocabulary, tokens))
-    assert text == vocabulary.spell(token for token in tokens if token != EOS)
+    assert text == vocabulary.spell(t for t in tokens if t != EOS).decode(errors="replace")
 
 
 def test_a_character_is_held_until_it_is_whole(vocabulary):
@@ -57,11 +66,11 @@ def test_a_character_is_held_until_it_is_whole(vocabulary):
     assert [delta.text for delta in deltas] == ["a", "", "", "", "😊", "b"]
     assert [delta.scored[0].offset for delta in deltas] == [0, 1, 1, 1, 1, 2]
     assert [delta.text for delta in play(vocabulary, tokens[:3])] == ["a", "", "\ufffd"]
-    assert vocabulary.label(tokens[1]) == r"bytes:\xf0"
+    assert vocabulary.labels[tokens[1]] == r"bytes:\xf0"
 
 
 def test_every_token_has_its_own_label(vocabulary):
-    assert len(set(map(vocabulary.label, range(TINY.vocab_size)))) == TINY.vocab_size
+    assert len(set(vocabulary.labels)) == TINY.vocab_size
 
 
 @pytest.mark.parametrize(

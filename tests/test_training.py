@@ -48,7 +48,7 @@ def test_the_recipe_writes_a_model_that_has_learnt_its_data(tmp_path, monkeypatc
     prompts = [vocabulary.encode(row.prompt, special_tokens=False) for row in rows]
     examples = [data.Example(prompt, len(prompt)) for prompt in prompts]
     replies = evaluate.replies(Engine(load_model(folder, CpuOps(2)), slots=2), examples)
-    assert list(map(vocabulary.spell, replies)) == ["Meow.<|endoftext|>", "Woof!<|endoftext|>"]
+    assert list(map(vocabulary.spell, replies)) == [b"Meow.<|endoftext|>", b"Woof!<|endoftext|>"]
 
 
 def test_a_bad_line_is_named(tmp_path):

@@ -1,6 +1,5 @@
 """Score a model on the rows that training held out, through the serving engine."""
 
-from collections import defaultdict
 from math import log
 from pathlib import Path
 from statistics import mean
@@ -11,23 +10,13 @@ import typer
 from tokenizers import Tokenizer
 
 from lwt_engine.engine import Engine
-from lwt_engine.messages import Request, Sampling, Update
+from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_server import alpaca
 from training import data
 
 MAX_TOKENS = 256
-
-
-def _run(engine: Engine, requests: list[Request]) -> list[list[Update]]:
-    updates = defaultdict(list)
-    for request in requests:
-        engine.add(request)
-    while engine.has_work:
-        for update in engine.step():
-            updates[update.id].append(update)
-    return [updates[request.id] for request in requests]
 
 
 def response_losses(engine: Engine, examples: list[data.Example]) -> list[float]:
@@ -37,9 +26,9 @@ def response_losses(engine: Engine, examples: list[data.Example]) -> list[float]
         for index, example in enumerate(examples)
     ]
     losses = []
-    for example, updates in zip(examples, _run(engine, requests), strict=True):
+    for index, updates in sorted(engine.run(*requests).items()):
         scores = [score for update in updates for score in update.prompt_scores]
-        losses += [-score.logprob for score in scores[example.prompt_length - 1 :]]
+        losses += [-score.logprob for score in scores[examples[index].prompt_length - 1 :]]
     return losses
 
 
@@ -57,7 +46,8 @@ def replies(engine: Engine, examples: list[data.Example]) -> list[list[int]]:
         )
         for index, example in enumerate(examples)
     ]
-    return [[u.token for u in updates if u.token is not None] for updates in _run(engine, requests)]
+    updates = engine.run(*requests)
+    return [[u.token for u in updates[r.id] if u.token is not None] for r in requests]
 
 
 def main(

@@ -128,6 +128,7 @@ def main(
     # Written first, so that a folder that cannot be written costs no training.
     out.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(out / "tokenizer.json"), pretty=False)
+    rows = [(row, w) for row, w in rows if data.fits(row, tokenizer, batch_tokens)]
     texts = [(data.text_example(row, tokenizer), weight) for row, weight in rows]
     instructions = [
         (example, weight)
@@ -136,7 +137,9 @@ def main(
         if len(example.tokens) - example.prompt_length <= LONGEST_RESPONSE
     ]
     if not any(weight > 0 for _, weight in instructions):
-        raise SystemExit(f"No training row has an output of at most {LONGEST_RESPONSE} tokens.")
+        raise SystemExit(
+            f"No row fits a batch with an output of at most {LONGEST_RESPONSE} tokens."
+        )
     batches = chain(
         islice(data.pack(data.epochs(texts, rng), batch_tokens), int(TEXT_SHARE * steps)),
         data.pack(data.epochs(instructions, rng), batch_tokens),

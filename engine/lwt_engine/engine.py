@@ -1,5 +1,6 @@
 """Continuous batching for one model: each step is schedule, run, record."""
 
+from collections import defaultdict
 from typing import Any
 
 from lwt_engine.errors import RequestError
@@ -34,6 +35,16 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         self.scheduler.remove(request_id)
+
+    def run(self, *requests: Request) -> dict[int, list[Update]]:
+        """Add requests and step until idle; return the updates by request id."""
+        for request in requests:
+            self.add(request)
+        updates = defaultdict(list)
+        while self.has_work:
+            for update in self.step():
+                updates[update.id].append(update)
+        return dict(updates)
 
     def step(self) -> list[Update]:
         for sequence in self.scheduler.admit():

@@ -61,8 +61,7 @@ def _start_engine(folder: Path, ops: CpuOps, slots: int) -> Engine:
         )
     engine = Engine(model, slots)
     # One step, so that nothing is left to compile when the first request comes.
-    engine.add(Request(0, [engine.config.eos_token_id], max_tokens=1))
-    engine.step()
+    engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))
     return engine
 
 

@@ -23,7 +23,7 @@ def is_rendered(prompt: str) -> bool:
 
 def complete(rendered: str) -> str:
     """End a prompt that the client wrapped itself as the model saw it in training."""
-    return _tidy(rendered) + "\n"
+    return _tidy(rendered).lstrip() + "\n"
 
 
 def _tidy(text: str) -> str:

@@ -32,7 +32,9 @@ class Catalog:
             if folder.name in self.models:
                 raise ModelError(f"Two models are named {folder.name}; rename one's folder.")
             config = read_config(folder)
-            vocabulary = Vocabulary(folder / "tokenizer.json", config.vocab_size)
+            vocabulary = Vocabulary(
+                folder / "tokenizer.json", config.vocab_size, config.eos_token_id
+            )
             created = int((folder / "config.json").stat().st_mtime)
             self.models[folder.name] = ServedModel(
                 folder.name, index, folder, created, config, vocabulary

@@ -11,8 +11,8 @@ from lwt_server.vocabulary import Vocabulary
 class _Cursor:
     """Decodes bytes as they come, and counts the characters."""
 
-    def __init__(self, offset: int) -> None:
-        self.offset = offset
+    def __init__(self) -> None:
+        self.offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def advance(self, data: bytes, final: bool = False) -> str:
@@ -25,9 +25,9 @@ class Choice:
     def __init__(self, index: int, prompt: Prompt, vocabulary: Vocabulary) -> None:
         self.generated = 0
         self._index, self._prompt, self._vocabulary = index, prompt, vocabulary
-        self._unsent_echo = prompt.echo
         self._prompt_tokens_scored = 0
-        self._in_prompt, self._in_reply = _Cursor(0), _Cursor(len(prompt.echo))
+        self._in_prompt, self._in_reply = _Cursor(), _Cursor()
+        self._unsent_echo = self._in_reply.advance(prompt.echo)
         self._scanner = StopScanner(prompt.stops)
 
     def take(self, update: Update) -> Delta:

@@ -13,10 +13,9 @@ from lwt_engine import wire
 from lwt_engine.errors import EngineError, ModelError
 from lwt_engine.messages import Request, Update
 from lwt_server.errors import ApiError
+from lwt_server.limits import MOST_QUEUED_SEQUENCES, MOST_QUEUED_TOKENS
 
 logger = logging.getLogger(__name__)
-
-MOST_SEQUENCES = 2048
 
 # Defaults, which the user's environment overrides.
 _ENGINE_ENVIRONMENT = {
@@ -36,6 +35,7 @@ class EngineClient:
         self.running = self.waiting = 0
         self._load = load
         self._inboxes: dict[int, Inbox] = {}
+        self._sizes: dict[int, int] = {}
 
     async def supervise(self, on_ready: Callable[[], None]) -> None:
         """Keep an engine running until cancelled. Raises if one cannot start."""
@@ -58,14 +58,18 @@ class EngineClient:
         """Each request's updates reach `inbox`, up to one with `finish` or `error`."""
         if self.status != "ok":
             raise ApiError(503, f"The engine is {self.status}; try again shortly.")
-        if len(self._inboxes) + len(requests) > MOST_SEQUENCES:
+        sizes = self._sizes | {r.id: len(r.prompt) + len(r.sampling.logit_bias) for r in requests}
+        if len(sizes) > MOST_QUEUED_SEQUENCES or sum(sizes.values()) > MOST_QUEUED_TOKENS:
             raise ApiError(429, "The queue is full; try again shortly.", code="rate_limit_exceeded")
+        self._sizes = sizes
         self._inboxes.update((request.id, inbox) for request in requests)
         self._send(wire.Submit(model, requests))
 
     def abort(self, ids: Iterable[int]) -> None:
         """Never waits, so it is safe in a cancelled task."""
-        if unfinished := [i for i in ids if self._inboxes.pop(i, None) is not None]:
+        if unfinished := [request_id for request_id in ids if request_id in self._inboxes]:
+            for request_id in unfinished:
+                self._forget(request_id)
             self._send(wire.Abort(unfinished))
 
     @contextlib.asynccontextmanager
@@ -109,7 +113,10 @@ class EngineClient:
             if (inbox := self._inboxes.get(update.id)) is not None:
                 inbox.put_nowait(update)
                 if update.finish or update.error:
-                    del self._inboxes[update.id]
+                    self._forget(update.id)
+
+    def _forget(self, request_id: int) -> None:
+        del self._inboxes[request_id], self._sizes[request_id]
 
     def _fail_all(self, message: str) -> None:
         self.running = self.waiting = 0

@@ -6,30 +6,16 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from lwt_engine.messages import Request, Sampling
+from lwt_engine.messages import Request, Sampling, Update
+from lwt_server import limits
 from lwt_server.choice import Choice
 from lwt_server.engine_client import EngineClient, Inbox
 from lwt_server.errors import ApiError
 from lwt_server.job import Delta, Job
 
-MOST_CHOICES = 128
-MOST_TOKENS = 262_144
-"""For one job, over all its choices: prompt tokens plus `max_tokens`."""
-
-# A backlog is worked off in batches of this size, with other requests served in between.
-_MOST_UPDATES_AT_ONCE = 256
+# A backlog is worked off about this many tokens at a time, with other requests in between.
+_BATCH_TOKENS = 256
 _request_ids = itertools.count()
-
-
-def check_size(choices: int, tokens: int) -> None:
-    if choices > MOST_CHOICES:
-        raise ApiError(400, f"Prompts times n must be at most {MOST_CHOICES}.", "n")
-    if tokens > MOST_TOKENS:
-        message = (
-            f"For one request, this model's maximum context length is {MOST_TOKENS} tokens "
-            f"(prompt plus max_tokens, over all choices), but it asks for {tokens}."
-        )
-        raise ApiError(400, message, "prompt", "context_length_exceeded")
 
 
 class Generation:
@@ -38,8 +24,7 @@ class Generation:
     def __init__(self, job: Job, engine: EngineClient) -> None:
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in job.prompts)
         copies = job.choices_per_prompt
-        most_tokens = self.prompt_tokens + len(job.prompts) * job.max_tokens
-        check_size(copies * len(job.prompts), copies * most_tokens)
+        limits.check_tokens(copies * self.prompt_tokens, copies * len(job.prompts) * job.max_tokens)
         self._engine, self._inbox = engine, Inbox()
         self._unfinished: dict[int, Choice] = {}
         requests = []
@@ -67,11 +52,8 @@ class Generation:
     async def stream(self) -> AsyncIterator[list[Delta]]:
         """Yields all that has arrived at once, so that a reader who lags catches up cheaply."""
         while self._unfinished:
-            updates = [await self._inbox.get()]
-            while len(updates) < _MOST_UPDATES_AT_ONCE and not self._inbox.empty():
-                updates.append(self._inbox.get_nowait())
             deltas, error = [], None
-            for update in updates:
+            for update in await self._next_updates():
                 if (choice := self._unfinished.get(update.id)) is None:
                     continue
                 if error := update.error:
@@ -86,8 +68,6 @@ class Generation:
                 yield deltas
             if error:
                 raise ApiError(503, error)
-            if not self._inbox.empty():
-                await asyncio.sleep(0)
 
     async def collect(self) -> list[Delta]:
         """The stream, joined into one delta for each choice."""
@@ -104,6 +84,16 @@ class Generation:
             )
             for index, deltas in enumerate(parts)
         ]
+
+    async def _next_updates(self) -> list[Update]:
+        if not self._inbox.empty():
+            await asyncio.sleep(0)
+        updates = [await self._inbox.get()]
+        tokens = 0
+        while tokens < _BATCH_TOKENS and not self._inbox.empty():
+            updates.append(self._inbox.get_nowait())
+            tokens += 1 + len(updates[-1].prompt_scores)
+        return updates
 
 
 def _with_own_seed(sampling: Sampling, copy: int) -> Sampling:

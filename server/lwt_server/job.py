@@ -12,8 +12,8 @@ class Prompt:
     tokens: list[int]
     sampling: Sampling
     stops: list[str]
-    echo: str = ""
-    """Text to put before the reply."""
+    echo: bytes = b""
+    """UTF-8 to put before the reply, which may complete its last character."""
     scored: bool = False
     """Whether logprobs cover the prompt's tokens too."""
 

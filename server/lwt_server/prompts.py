@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from lwt_engine.errors import RequestError
-from lwt_server import alpaca
+from lwt_server import alpaca, limits
 from lwt_server.catalog import ServedModel
 from lwt_server.errors import ApiError
 from lwt_server.job import Job, Prompt
@@ -11,7 +11,10 @@ from lwt_server.schema import CompletionBody
 
 
 def completion_job(body: CompletionBody, model: ServedModel) -> Job:
-    _check_tokens(body.sampling().logit_bias, model, "logit_bias")
+    limits.check_choices(len(body.prompts), body.n)
+    texts = [t for prompt in body.prompts if isinstance(prompt, str) for t in (prompt, body.input)]
+    limits.check_texts(texts, model.vocabulary)
+    _check_ids(body.sampling().logit_bias, model, "logit_bias")
     instruct = model.config.template and not (body.raw or body.echo or body.max_tokens == 0)
     prompts = [
         _instruction(prompt, body, model)
@@ -41,13 +44,19 @@ def _raw(prompt: str | list[int], body: CompletionBody, model: ServedModel) -> P
     if isinstance(prompt, str):
         tokens = model.vocabulary.encode(prompt, special_tokens=True)
     else:
-        _check_tokens(tokens := prompt, model, "prompt")
+        _check_ids(tokens := prompt, model, "prompt")
     if not tokens:
         return Prompt([model.config.eos_token_id], body.sampling(), body.stops)
     if not body.echo:
         return Prompt(tokens, body.sampling(), body.stops)
-    echo = prompt if isinstance(prompt, str) else model.vocabulary.spell(tokens)
-    return Prompt(tokens, body.sampling(), body.stops, echo, scored=body.logprobs is not None)
+    scored = body.logprobs is not None
+    # A tokenizer may change the text that it reads, and offsets must point into its tokens.
+    echo = (
+        prompt.encode()
+        if isinstance(prompt, str) and not scored
+        else model.vocabulary.spell(tokens)
+    )
+    return Prompt(tokens, body.sampling(), body.stops, echo, scored)
 
 
 def _refuse_input(body: CompletionBody, reason: str) -> None:
@@ -57,7 +66,7 @@ def _refuse_input(body: CompletionBody, reason: str) -> None:
         )
 
 
-def _check_tokens(tokens: Collection[int], model: ServedModel, param: str) -> None:
+def _check_ids(tokens: Collection[int], model: ServedModel, param: str) -> None:
     try:
         model.config.check_tokens(tokens)
     except RequestError as error:

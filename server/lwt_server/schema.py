@@ -88,7 +88,8 @@ class GenerationBody(Body):
     frequency_penalty: Penalty = 0
     logit_bias: Annotated[
         dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]],
-        _expecting("a map from token ids to numbers between -100 and 100"),
+        Field(max_length=4096),
+        _expecting("a map from at most 4096 token ids to numbers between -100 and 100"),
     ] = {}
     ignore_eos: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -1
@@ -136,7 +137,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     suffix: Annotated[Literal[""], _expecting("none, as this server cannot fill in")] = ""
-    best_of: int = 1
+    best_of: Count = 1
 
     @field_validator("best_of")
     @classmethod

@@ -17,7 +17,7 @@ def _byte_of_character() -> dict[str, int]:
 
 
 class Vocabulary:
-    def __init__(self, path: Path, size: int) -> None:
+    def __init__(self, path: Path, size: int, eos: int) -> None:
         """`size` is the model's, and may exceed the tokenizer's."""
         try:
             tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
@@ -30,6 +30,9 @@ class Vocabulary:
             raise ModelError(f"{path} has more tokens than the model's vocab_size of {size}.")
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        if marker := tokenizer.get_added_tokens_decoder().get(eos):
+            marker.special = True
+            tokenizer.add_special_tokens([marker])
         self._raw, self._literal = tokenizer, copy.copy(tokenizer)
         self._literal.encode_special_tokens = True
 
@@ -43,9 +46,10 @@ class Vocabulary:
             )
         self.reply_bytes = list(self.spellings)
         """What each token adds to a reply: nothing, if it is special."""
-        for token, details in added.items():
-            if details.special:
-                self.reply_bytes[token] = b""
+        for token in [eos, *(token for token, details in added.items() if details.special)]:
+            self.reply_bytes[token] = b""
+        self.labels = [_label(token, spelling) for token, spelling in enumerate(self.spellings)]
+        """Names for logprobs. Tokens that are not whole text get one that cannot collide."""
 
     def encode(self, text: str, special_tokens: bool) -> list[int]:
         """Adds nothing. Without `special_tokens`, the text of one stays text."""
@@ -54,13 +58,12 @@ class Vocabulary:
         (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
         return list(encoding.ids)
 
-    def spell(self, tokens: Iterable[int]) -> str:
-        return b"".join(map(self.spellings.__getitem__, tokens)).decode(errors="replace")
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.spellings.__getitem__, tokens))
 
-    def label(self, token: int) -> str:
-        """A name for logprobs. Tokens that are not whole text get one that cannot collide."""
-        spelling = self.spellings[token]
-        try:
-            return spelling.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+def _label(token: int, spelling: bytes) -> str:
+    try:
+        return spelling.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -15,6 +15,7 @@ from lwt_engine.models.lwt import LWT, tensor_shapes
 from lwt_engine.ops.interface import Matrix, Ops
 
 WEIGHTS_FILE = "model.safetensors"
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def load_model(folder: Path, ops: Ops[Matrix]) -> LWT[Matrix]:
@@ -30,8 +31,10 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> LWT[Matrix]:
                 f"{name} in {path} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shapes[name])}."
             )
-        if not (tensor.is_floating_point() and all(x.half().isfinite() for x in tensor.aminmax())):
-            raise ModelError(f"{name} in {path} must hold finite floats within float16's range.")
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise ModelError(f"{name} in {path} is {tensor.dtype}, not a float of 16 bits or more.")
+        if not all(extreme.half().isfinite() for extreme in tensor.aminmax()):
+            raise ModelError(f"{name} in {path} holds NaN or a value beyond float16's range.")
         # A copy, or the model would keep the file mapped and change when the file does.
         return tensor.clone()
 

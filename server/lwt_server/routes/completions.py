@@ -1,6 +1,5 @@
 """`POST /v1/completions`."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -11,8 +10,9 @@ from fastapi import APIRouter, Request, Response
 
 from lwt_server.catalog import Catalog
 from lwt_server.engine_client import EngineClient
-from lwt_server.generation import Generation, check_size
+from lwt_server.generation import Generation
 from lwt_server.job import Delta, Job, ScoredToken
+from lwt_server.offload import offload
 from lwt_server.prompts import completion_job
 from lwt_server.routes.transport import EventStream, JsonRoute, collect
 from lwt_server.schema import CompletionBody
@@ -24,11 +24,11 @@ Json = dict[str, Any]
 def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
-    @routes.post("/v1/completions")
+    @routes.post("/v1/completions", responses={"4XX": {"description": "An OpenAI error"}})
     async def create_completion(body: CompletionBody, request: Request) -> Response:
         model = catalog.find(body.model)
-        check_size(len(body.prompts) * body.n, body.max_tokens)
-        job = await asyncio.to_thread(completion_job, body, model)
+        size = len(await request.body()) + len(body.prompts) * len(body.logit_bias)
+        job = await offload(lambda: completion_job(body, model), size)
         generation = Generation(job, engine)
         head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
@@ -40,7 +40,8 @@ def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
             chunks = _chunks(generation, job, head, body.stream_options.include_usage)
             return EventStream(generation, chunks)
         deltas = await collect(generation, request)
-        choices = [_choice(delta, job) for delta in deltas]
+        logprobs = sum(len(delta.scored) for delta in deltas) * (2 + (job.top_logprobs or 0))
+        choices = await offload(lambda: [_encoded_choice(delta, job) for delta in deltas], logprobs)
         reply = head | {"choices": choices, "usage": _usage(generation)}
         return Response(msgspec.json.encode(reply), media_type="application/json")
 
@@ -58,6 +59,10 @@ async def _chunks(
         yield [head | {"choices": [], "usage": _usage(generation)}]
 
 
+def _encoded_choice(delta: Delta, job: Job) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(_choice(delta, job)))
+
+
 def _choice(delta: Delta, job: Job) -> Json:
     scoring = job.top_logprobs is not None
     return {
@@ -69,7 +74,7 @@ def _choice(delta: Delta, job: Job) -> Json:
 
 
 def _logprobs(scored: list[ScoredToken], vocabulary: Vocabulary) -> Json:
-    label = vocabulary.label
+    label = vocabulary.labels.__getitem__
     return {
         "tokens": [label(token) for token, _, _ in scored],
         "token_logprobs": [score and score.logprob for _, _, score in scored],

@@ -15,8 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 from lwt_server.errors import ApiError
 from lwt_server.generation import Generation
 from lwt_server.job import Delta
-
-MOST_BODY_BYTES = 4 << 20
+from lwt_server.limits import MOST_BODY_BYTES
 
 _CLIENT_CLOSED_REQUEST = 499
 
