@@ -14,7 +14,7 @@ from lwt_engine.ops.interface import Experts, Norm, Packing, SamplerState, Stage
 
 # Rows in a grid cell: enough to outweigh claiming it, few enough to share the work out.
 _ROWWISE_ROWS = 8
-_MATMUL_ROWS = 11 * matmul.TILE_ROWS
+_MATMUL_ROWS = 66
 _RECURRENCE_ROWS = 4
 
 

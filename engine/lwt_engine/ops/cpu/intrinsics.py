@@ -14,8 +14,9 @@ from numba.core.registry import cpu_target
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
-WIDTH = 64 if "+avx512f" in _FEATURES else 16
-"""Floats in a vector. Six vectors and a seventh of weights fit AVX-512, AVX2 and NEON."""
+# Floats in a vector, and how many vectors of sums fit in registers beside one of weights.
+# A vector spans at least four registers, so that even one row hides the latency of an FMA.
+WIDTH, TILE_ROWS = (64, 6) if "+avx512f" in _FEATURES else (32, 2)
 
 CACHE_LINE = 64
 

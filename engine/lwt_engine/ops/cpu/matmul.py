@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lwt_engine.ops.cpu.intrinsics import (
+    TILE_ROWS,
     WIDTH,
     add_outer,
     at,
@@ -25,7 +26,6 @@ from lwt_engine.ops.cpu.intrinsics import (
 )
 from lwt_engine.ops.cpu.jit import Floats, Halves, Indices, inline, kernel
 
-TILE_ROWS = 6
 _PREFETCH_AHEAD = 2048
 
 
