@@ -24,7 +24,7 @@ def serve(
         list[str] | None,
         Argument(
             envvar="LWT_MODELS",
-            metavar="[MODEL]...",
+            metavar="MODEL",
             help="Model folders or names. The first is the default; with none, lwt-nano.",
         ),
     ] = None,
