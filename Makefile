@@ -23,10 +23,10 @@ lint: setup
 bench: .venv/runtime.stamp
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
+# torch goes first and alone: a build such as 2.13.0+rocm7.2 outranks the plain 2.13.0.
 .venv/runtime.stamp: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(INSTALL) --index-url $(TORCH_INDEX) --no-deps torch)
 	$(if $(TORCH_INDEX),$(INSTALL) --extra-index-url $(TORCH_INDEX) torch)
 	$(INSTALL) --editable .
 	touch $@
