@@ -93,11 +93,6 @@ def instruction_example(row: Row, tokenizer: Tokenizer) -> Example:
     return Example([*prompt, *tokenizer.encode(row.output.strip()).ids, EOS_ID], len(prompt))
 
 
-def fits(row: Row, tokenizer: Tokenizer, batch_tokens: int) -> bool:
-    examples = text_example(row, tokenizer), instruction_example(row, tokenizer)
-    return all(len(example.tokens) <= batch_tokens for example in examples)
-
-
 def epochs(weighted: list[tuple[Example, float]], rng: random.Random) -> Iterator[Example]:
     """Endless shuffled passes, each holding an example `weight` times on average."""
     while True:

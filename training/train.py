@@ -128,14 +128,14 @@ def main(
     # Written first, so that a folder that cannot be written costs no training.
     out.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(out / "tokenizer.json"), pretty=False)
-    rows = [(row, w) for row, w in rows if data.fits(row, tokenizer, batch_tokens)]
-    texts = [(data.text_example(row, tokenizer), weight) for row, weight in rows]
-    instructions = [
-        (example, weight)
-        for row, weight in rows
-        for example in [data.instruction_example(row, tokenizer)]
-        if len(example.tokens) - example.prompt_length <= LONGEST_RESPONSE
-    ]
+    texts, instructions = [], []
+    for row, weight in rows:
+        text = data.text_example(row, tokenizer)
+        instruction = data.instruction_example(row, tokenizer)
+        if max(len(text.tokens), len(instruction.tokens)) <= batch_tokens:
+            texts.append((text, weight))
+            if len(instruction.tokens) - instruction.prompt_length <= LONGEST_RESPONSE:
+                instructions.append((instruction, weight))
     if not any(weight > 0 for _, weight in instructions):
         raise SystemExit(
             f"No row fits a batch with an output of at most {LONGEST_RESPONSE} tokens."

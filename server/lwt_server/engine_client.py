@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lwt_engine import wire
 from lwt_engine.errors import EngineError, ModelError
@@ -28,14 +28,19 @@ _ENGINE_ENVIRONMENT = {
 Inbox = asyncio.Queue[Update]
 
 
+class _Pending(NamedTuple):
+    inbox: Inbox
+    tokens: int
+    """What it counts against the queue's limit."""
+
+
 class EngineClient:
     def __init__(self, load: wire.Load) -> None:
         self.status: Literal["loading", "ok", "restarting", "stopping"] = "loading"
         self.device: str | None = None
         self.running = self.waiting = 0
         self._load = load
-        self._inboxes: dict[int, Inbox] = {}
-        self._sizes: dict[int, int] = {}
+        self._pending: dict[int, _Pending] = {}
 
     async def supervise(self, on_ready: Callable[[], None]) -> None:
         """Keep an engine running until cancelled. Raises if one cannot start."""
@@ -58,18 +63,16 @@ class EngineClient:
         """Each request's updates reach `inbox`, up to one with `finish` or `error`."""
         if self.status != "ok":
             raise ApiError(503, f"The engine is {self.status}; try again shortly.")
-        sizes = self._sizes | {r.id: len(r.prompt) + len(r.sampling.logit_bias) for r in requests}
-        if len(sizes) > MOST_QUEUED_SEQUENCES or sum(sizes.values()) > MOST_QUEUED_TOKENS:
+        new = {r.id: _Pending(inbox, len(r.prompt) + len(r.sampling.logit_bias)) for r in requests}
+        queue = [*self._pending.values(), *new.values()]
+        if len(queue) > MOST_QUEUED_SEQUENCES or sum(p.tokens for p in queue) > MOST_QUEUED_TOKENS:
             raise ApiError(429, "The queue is full; try again shortly.", code="rate_limit_exceeded")
-        self._sizes = sizes
-        self._inboxes.update((request.id, inbox) for request in requests)
+        self._pending |= new
         self._send(wire.Submit(model, requests))
 
     def abort(self, ids: Iterable[int]) -> None:
         """Never waits, so it is safe in a cancelled task."""
-        if unfinished := [request_id for request_id in ids if request_id in self._inboxes]:
-            for request_id in unfinished:
-                self._forget(request_id)
+        if unfinished := [request_id for request_id in ids if self._pending.pop(request_id, None)]:
             self._send(wire.Abort(unfinished))
 
     @contextlib.asynccontextmanager
@@ -110,17 +113,14 @@ class EngineClient:
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            if (inbox := self._inboxes.get(update.id)) is not None:
-                inbox.put_nowait(update)
+            if pending := self._pending.get(update.id):
+                pending.inbox.put_nowait(update)
                 if update.finish or update.error:
-                    self._forget(update.id)
-
-    def _forget(self, request_id: int) -> None:
-        del self._inboxes[request_id], self._sizes[request_id]
+                    del self._pending[update.id]
 
     def _fail_all(self, message: str) -> None:
         self.running = self.waiting = 0
-        self._deliver([Update(request_id, error=message) for request_id in self._inboxes])
+        self._deliver([Update(request_id, error=message) for request_id in self._pending])
 
 
 async def _receive(reader: asyncio.StreamReader) -> wire.Report | None:

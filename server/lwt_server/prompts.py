@@ -14,7 +14,7 @@ def completion_job(body: CompletionBody, model: ServedModel) -> Job:
     limits.check_choices(len(body.prompts), body.n)
     texts = [t for prompt in body.prompts if isinstance(prompt, str) for t in (prompt, body.input)]
     limits.check_texts(texts, model.vocabulary)
-    _check_ids(body.sampling().logit_bias, model, "logit_bias")
+    _check_ids(body.bias_by_token, model, "logit_bias")
     instruct = model.config.template and not (body.raw or body.echo or body.max_tokens == 0)
     prompts = [
         _instruction(prompt, body, model)

@@ -1,6 +1,7 @@
 """Request bodies. Types are strict, null means absent, and unknown fields are ignored."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -106,6 +107,10 @@ class GenerationBody(Body):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    @cached_property
+    def bias_by_token(self) -> dict[int, float]:
+        return {int(token): bias for token, bias in self.logit_bias.items()}
+
     def sampling(self, temperature: float = 1, repetition_penalty: float = 1) -> Sampling:
         """The arguments are defaults, for where the request is silent."""
         if self.temperature is not None:
@@ -120,7 +125,7 @@ class GenerationBody(Body):
             repetition_penalty=repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            logit_bias=self.bias_by_token,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
             seed=None if self.seed == -1 else self.seed,

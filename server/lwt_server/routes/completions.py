@@ -27,8 +27,7 @@ def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
     @routes.post("/v1/completions", responses={"4XX": {"description": "An OpenAI error"}})
     async def create_completion(body: CompletionBody, request: Request) -> Response:
         model = catalog.find(body.model)
-        size = len(await request.body()) + len(body.prompts) * len(body.logit_bias)
-        job = await offload(lambda: completion_job(body, model), size)
+        job = await offload(lambda: completion_job(body, model), len(await request.body()))
         generation = Generation(job, engine)
         head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
