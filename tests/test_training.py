@@ -1,5 +1,7 @@
 import json
 import random
+import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -49,6 +51,16 @@ def test_the_recipe_writes_a_model_that_has_learnt_its_data(tmp_path, monkeypatc
     examples = [data.Example(prompt, len(prompt)) for prompt in prompts]
     replies = evaluate.replies(Engine(load_model(folder, CpuOps(2)), slots=2), examples)
     assert list(map(vocabulary.spell, replies)) == [b"Meow.<|endoftext|>", b"Woof!<|endoftext|>"]
+
+
+def test_a_run_that_fails_leaves_an_earlier_model_whole(base_folder, tmp_path, monkeypatch):
+    folder, rows = shutil.copytree(base_folder, tmp_path / "model"), tmp_path / "rows.jsonl"
+    rows.write_text('{"instruction": "And a dog?", "output": "Woof!"}')
+    monkeypatch.setattr(train, "fit", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        train.main([str(rows)], folder)
+    for path in base_folder.iterdir():
+        assert (folder / path.name).read_bytes() == path.read_bytes()
 
 
 def test_a_bad_line_is_named(tmp_path):

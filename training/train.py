@@ -125,9 +125,8 @@ def main(
         if not row.is_held_out
     ]
     tokenizer = data.train_tokenizer((row for row, _ in rows), vocab_size)
-    # Written first, so that a folder that cannot be written costs no training.
+    # Made now, so that a bad path costs no training, but filled only when there is a model.
     out.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(out / "tokenizer.json"), pretty=False)
     texts, instructions = [], []
     for row, weight in rows:
         text = data.text_example(row, tokenizer)
@@ -146,6 +145,7 @@ def main(
     )
     config = nano_config(vocab_size)
     save_model(out, config, fit(config, batches, steps, bfloat16))
+    tokenizer.save(str(out / "tokenizer.json"), pretty=False)
 
 
 if __name__ == "__main__":
