@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 from openai.types import Completion
@@ -81,6 +82,24 @@ def test_echo_scores_exactly_the_tokens_given(client, base_folder, length, max_t
     best = [max(top.values()) for top in logprobs["top_logprobs"][1:]]
     assert best == pytest.approx(expected.max(1), abs=1e-4)
     assert reply["choices"][0]["finish_reason"] == ["length", "stop"][max_tokens]
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (-2, 0), (0, 2), (0, -2)])
+def test_penalties_shift_the_logits_of_generated_tokens(client, base_folder, presence, frequency):
+    fields = {"prompt": [5], "temperature": 0, "max_tokens": 30, "ignore_eos": True, "logprobs": 0}
+
+    def chosen_logprobs(**penalties):
+        return complete(client, **fields, **penalties)["choices"][0]["logprobs"]["token_logprobs"]
+
+    tokens, counts, expected = [5], np.zeros(TINY.vocab_size), []
+    for _ in range(30):
+        logprobs = oracle_logprobs(base_folder, tokens)[-1]
+        tokens.append((logprobs - presence * (counts > 0) - frequency * counts).argmax())
+        counts[tokens[-1]] += 1
+        expected.append(logprobs[tokens[-1]])
+    penalized = chosen_logprobs(presence_penalty=presence, frequency_penalty=frequency)
+    assert penalized == pytest.approx(expected, abs=1e-4)
+    assert penalized != chosen_logprobs()
 
 
 def test_echo_offsets_point_into_the_text(client, base_folder):
