@@ -6,11 +6,11 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lwt_engine.config import LWTConfig
+from lwt_engine.config import ModelConfig
 from lwt_engine.models.untrained import save_untrained
 
 
-def write_untrained(folder: Path, config: LWTConfig, spare_rows: int = 0) -> Path:
+def write_untrained(folder: Path, config: ModelConfig, spare_rows: int = 0) -> Path:
     """The tokenizer has EOS, the 256 bytes, then made-up words up to `spare_rows` from the end."""
     save_untrained(folder, config)
     tokens = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

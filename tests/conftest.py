@@ -11,6 +11,7 @@ from lwt_engine.backends import gpu_backend
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.reference import ReferenceOps
 from tests.interpreter import some_gpu
+from tests.op_cases import poisoned_buffers  # noqa: F401
 from tests.support import INSTRUCT, MICRO, SPARE_ROWS, TINY
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -31,11 +31,11 @@ def test_a_trained_model_passes_and_leaves_the_engine_idle(slots):
 class OtherRounding(ReferenceOps):
     flips = 0
 
-    def route(self, scores, active):
+    def route(self, scores, experts):
         size = scores.square().mean(1, keepdim=True).sqrt()
         nudges = 9e-4 * size * (torch.arange(scores.shape[1]) % 2)
-        chosen, weights = super().route(scores + nudges, active)
-        exact, _ = super().route(scores, active)
+        chosen, weights = super().route(scores + nudges, experts)
+        exact, _ = super().route(scores, experts)
         self.flips += int((chosen.sort().values != exact.sort().values).sum())
         return chosen, weights
 

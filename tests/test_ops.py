@@ -13,45 +13,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lwt_engine.checks.calls import Rows, Weight, call_op
-from lwt_engine.ops.arena import Arena
 from lwt_engine.ops.chunked import chunked_recurrence
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.interface import Experts, Norm, Packing
 from lwt_engine.ops.reference import ReferenceOps
+from tests.op_cases import SPARE, assert_matches, matrix, noise, row_counts, sizes
 
-sizes = st.sampled_from([1, 7, 16, 63, 64, 65, 130])
-row_counts = st.integers(1, 14) | st.sampled_from([63, 67, 140])
-SPARE = 3
-
-
-@pytest.fixture(autouse=True, scope="module")
-def poisoned_buffers():
-    """A kernel that reads what nothing wrote gives NaN."""
-    empty = Arena.empty
-
-    def poisoned(self, *shape, dtype=torch.float32):
-        buffer = empty(self, *shape, dtype=dtype)
-        return buffer.fill_(torch.nan) if dtype.is_floating_point else buffer
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Arena, "empty", poisoned)
-        yield
-
-
-def assert_matches(kernels, name, rows, *arguments):
-    """Returns each back end's copies of the arguments."""
-    actual, ours = call_op(kernels, name, rows, *arguments)
-    expected, theirs = call_op(ReferenceOps(), name, rows, *arguments)
-    assert_close(actual, expected, atol=2e-5, rtol=2e-5)
-    return ours, theirs
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash((seed, *shape)) % 2**32))
-
-
-def matrix(*shape, seed=1):
-    return Weight((noise(*shape, seed=seed) / shape[-1] ** 0.5).half())
+pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 
 
 @given(row_counts, sizes, sizes, st.booleans(), st.booleans())
@@ -68,6 +36,13 @@ def test_inputs_outside_float16s_range_keep_their_digits(kernels, rows, size):
     x, weight = noise(rows, 70), matrix(20, 70)
     y, _ = call_op(kernels, "linear", rows, Rows(size * x), weight)
     assert_close(y, size * x @ weight.values.float().T, atol=2e-5 * size, rtol=2e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_float32_weights_are_not_rounded(kernels, rows):
+    weight = Weight(noise(70, 33), torch.float32)
+    assert_matches(kernels, "linear", rows, Rows(noise(rows, 33)), weight, Norm(noise(33), 1e-5))
+    assert_matches(kernels, "embed", rows, Rows(torch.arange(rows) * 7), weight)
 
 
 def test_every_finite_float16_is_widened_exactly(kernels):
@@ -90,7 +65,7 @@ def test_log_gates(kernels, rows, gates, spread):
     assert_matches(kernels, "linear", rows, x, identity, None, None, noise(gates))
 
 
-def some_experts(dim, hidden, count, active):
+def some_experts(dim, hidden, count, active, softmax_over_all=False):
     return Experts(
         router=matrix(count, dim),
         premix=matrix(count, hidden, dim),
@@ -98,12 +73,16 @@ def some_experts(dim, hidden, count, active):
         up=matrix(count, hidden, hidden, seed=2),
         down=matrix(count, dim, hidden, seed=3),
         active=min(active, count),
+        softmax_over_all=softmax_over_all,
     )
 
 
 @given(row_counts, sizes, st.sampled_from([7, 64, 80]), st.integers(1, 8), st.integers(1, 3))
 def test_experts(kernels, rows, dim, hidden, count, active):
-    x, experts = Rows(noise(rows + SPARE, dim)), some_experts(dim, hidden, count, active)
+    x, experts = (
+        Rows(noise(rows + SPARE, dim)),
+        some_experts(dim, hidden, count, active, rows % 2 == 0),
+    )
     assert_matches(kernels, "experts", rows, x, experts, Norm(noise(dim), 1e-5))
 
 
@@ -194,7 +173,10 @@ def test_a_program_refuses_more_rows_than_its_buffers_hold(kernels):
 def test_narrow_vectors_on_the_oldest_x86():
     """No AVX, FMA or float16 instructions, as in a virtual machine's default processor."""
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
-    files = [__file__, __file__.replace("test_ops", "test_sampling")]
+    files = [
+        __file__.replace("test_ops", name)
+        for name in ("test_ops", "test_small_ops", "test_sampling")
+    ]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not chunked and not gpu"]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -9,7 +9,7 @@ from torch.nn import functional
 from lwt_engine.config import LWTConfig
 from lwt_engine.models.lwt import LWT
 from lwt_engine.ops.chunked import chunked_recurrence
-from lwt_engine.ops.interface import Packing
+from lwt_engine.ops.interface import Experts, Packing
 from lwt_engine.ops.reference import ReferenceOps
 from training.data import NO_LOSS, Batch
 
@@ -37,8 +37,8 @@ class TrainingOps(ReferenceOps):
         log_gate = log_gate.index_fill(0, packing.starts[:-1], FORGET)
         return _recurrence(q * scale, k, v, log_gate, pool[0])[0]
 
-    def route(self, scores: Tensor, active: int) -> tuple[Tensor, Tensor]:
-        chosen, weights = super().route(scores.float(), active)
+    def route(self, scores: Tensor, experts: Experts[Tensor]) -> tuple[Tensor, Tensor]:
+        chosen, weights = super().route(scores.float(), experts)
         count = scores.shape[1]
         load = chosen.flatten().bincount(minlength=count) / chosen.numel()
         self.imbalances.append(count * (load * scores.float().softmax(-1).mean(0)).sum())

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lwt_engine.config import LWTConfig
 from lwt_engine.models.checkpoint import save_model
-from lwt_engine.models.lwt import tensor_shapes
+from lwt_engine.models.families import tensor_shapes
 from training import data
 from training.objective import losses
 

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+
+from msgspec.structs import replace
 
 from lwt_engine.errors import RequestError
 from lwt_engine.grammars import Grammars, Matcher
 from lwt_engine.messages import Request, Score, Update
-from lwt_engine.models.lwt import LWT
+from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import NOT_FINITE
 from lwt_engine.resuming import Resumer
 from lwt_engine.runner import MOST_SCORED_ROWS, Runner
@@ -20,7 +21,7 @@ from lwt_engine.settings import NO_SNAPSHOTS, Budgets
 class Engine:
     def __init__(
         self,
-        model: LWT[Any],
+        model: AnyModel,
         slots: int,
         prefill_budget: int = 256,
         tokens_a_sync: int = 1,
@@ -48,7 +49,7 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, request: Request) -> None:
-        """Queue a request. Kernels check no bounds, so its token ids are checked here."""
+        """Queue a request. Kernels check no bounds, so its ids and length are checked here."""
         if request.id in self.scheduler.running or request.id in self.scheduler.waiting:
             raise RequestError(f"Request {request.id} is already in the engine.")
         if not request.prompt:
@@ -57,6 +58,11 @@ class Engine:
         self.config.check_tokens(request.sampling.logit_bias)
         if request.grammar and not self.grammars:
             raise RequestError("This engine has no tokenizer to follow a grammar with.")
+        if (window := self.config.max_context) is not None:
+            room = window + 1 - request.position - len(request.prompt)
+            if room < 1 or request.position < 0:
+                raise RequestError(f"This model's context is {window} tokens.")
+            request = replace(request, max_tokens=min(request.max_tokens, room))
         self._resumer.add(request)
 
     def abort(self, request_id: int) -> None:

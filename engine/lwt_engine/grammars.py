@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lwt_engine.config import LWTConfig
+from lwt_engine.config import ModelConfig
 from lwt_engine.errors import RequestError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _compiler = _thread_with_a_deep_stack()
 
 
 class Matcher:
-    def __init__(self, matcher: "LLMatcher", config: LWTConfig) -> None:
+    def __init__(self, matcher: "LLMatcher", config: ModelConfig) -> None:
         self._matcher, self._config = matcher, config
 
     def allowed_after(self, token: int | None) -> np.ndarray:
@@ -49,7 +49,7 @@ class Matcher:
 
 
 class Grammars:
-    def __init__(self, folder: Path, config: LWTConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8-sig")
         self._config = config
         self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)

@@ -55,6 +55,8 @@ class Request(Struct, frozen=True):
     """A request just added whose prompt this shares. `prompt` is then only the last token of it."""
     grammar: str | None = None
     """In llguidance's form. It decides when EOS may come, so `min_tokens` does not apply."""
+    position: int = 0
+    """How many tokens the state has read before `prompt`."""
 
 
 class Score(Struct, array_like=True, gc=False):

@@ -1,13 +1,12 @@
 """Runs a step's chunks through the model, in buffers that are allocated once."""
 
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lwt_engine.messages import Sampling
-from lwt_engine.models.lwt import LWT
+from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import Packing
 from lwt_engine.sampler import Sampler
 from lwt_engine.scheduler import Chunk
@@ -22,7 +21,7 @@ class Runner:
     logits: Tensor
     """After each chunk of the last step."""
 
-    def __init__(self, model: LWT[Any], slots: int, most_tokens: int, most_draws: int) -> None:
+    def __init__(self, model: AnyModel, slots: int, most_tokens: int, most_draws: int) -> None:
         self._model, ops = model, model.ops
         # A sequence that has ended between two host syncs runs on in this extra slot.
         self._scratch = slots
@@ -64,8 +63,10 @@ class Runner:
 
     def _stage(self, chunks: list[Chunk], steps: int) -> None:
         tokens: list[int] = []
+        positions: list[int] = []
         for sequence, length in chunks:
             tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
+            positions += range(first := sequence.position, first + length)
         self._starts = [0, *accumulate(chunk.length for chunk in chunks)]
         draws = [
             self.sampler.draw(chunk.sequence.slot) if chunk.wants_token else _NO_DRAW
@@ -74,7 +75,7 @@ class Runner:
         slots = [chunk.sequence.slot for chunk in chunks]
         eos = self._model.config.eos_token_id
         stops = [_NO_TOKEN if c.sequence.request.sampling.ignore_eos else eos for c in chunks]
-        self._inputs.upload(tokens, self._starts, slots, draws, stops)
+        self._inputs.upload(tokens, positions, self._starts, slots, draws, stops)
 
     def _run_ahead(self, chunks: list[Chunk], steps: int) -> Tensor:
         """Feed the step just launched into more, without waiting for the device."""
@@ -87,6 +88,7 @@ class Runner:
             # A row whose logits were not finite has failed, but must stay in bounds.
             torch.clamp(chosen, min=0, out=tokens)
             slots.masked_fill_(chosen == stops, self._scratch)
+            inputs.positions[:rows].add_(1)
             draws[0].copy_(draws[step])
             self.decode(rows)
         return torch.stack([*history, self._decoded[1][:rows]])
@@ -107,8 +109,9 @@ class Runner:
         self._scored_logits = self._model.logits(hidden)
 
     def _forward(self, rows: int, one_token_each: bool) -> Tensor:
-        packing = Packing(self._inputs.starts, self._inputs.slots, one_token_each)
-        return self._model.forward(self._inputs.tokens[:rows], packing, self.pool)
+        inputs = self._inputs
+        packing = Packing(inputs.starts, inputs.slots, one_token_each, inputs.positions)
+        return self._model.forward(inputs.tokens[:rows], packing, self.pool)
 
     def _sample(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits, rows = self._model.logits(hidden), len(hidden)

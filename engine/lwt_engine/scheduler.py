@@ -24,6 +24,11 @@ class Sequence:
         return len(self.tokens) - self.consumed - (self.request.max_tokens == 0)
 
     @property
+    def position(self) -> int:
+        """Of its next token, in all that the state has read."""
+        return self.request.position + self.consumed
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 

@@ -4,7 +4,7 @@ import os.path
 from dataclasses import dataclass
 from pathlib import Path
 
-from lwt_engine.config import LWTConfig, read_config
+from lwt_engine.config import ModelConfig, read_config
 from lwt_engine.errors import ModelError
 from lwt_engine.grammars import Grammars
 from lwt_server.errors import ApiError
@@ -21,7 +21,7 @@ class ServedModel:
     """Its place in the engine's list."""
     folder: Path
     created: int
-    config: LWTConfig
+    config: ModelConfig
     vocabulary: Vocabulary
     grammars: Grammars
 

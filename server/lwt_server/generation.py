@@ -28,12 +28,14 @@ class Generation:
         self._engine, self._inbox = engine, Inbox()
         self._unfinished: dict[int, Choice] = {}
         requests: list[Request] = []
+        tokens_of = [prompt.context.tokens + prompt.tokens for prompt in job.prompts]
         for index, (prompt, copy) in enumerate(itertools.product(job.prompts, range(copies))):
             # Scores come from reading a prompt, so a choice that shows them reads it itself.
             follows = copy > 0 and not prompt.scored
+            tokens = tokens_of[index // copies]
             request = Request(
                 next(_request_ids),
-                prompt.tokens[-1:] if follows else prompt.context.tokens + prompt.tokens,
+                tokens[-1:] if follows else tokens,
                 job.max_tokens,
                 _with_own_seed(prompt.sampling, copy),
                 job.top_logprobs,
@@ -42,6 +44,7 @@ class Generation:
                 None if follows else prompt.context.origin,
                 requests[index - copy].id if follows else None,
                 job.grammar,
+                prompt.context.skipped + (len(tokens) - 1 if follows else 0),
             )
             requests.append(request)
             self._unfinished[request.id] = Choice(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lwt_engine.ops.interface import Ops
@@ -13,6 +14,7 @@ class Weight:
     """A matrix for the back end to pack."""
 
     values: Tensor
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def call_op(ops: Ops[Any], name: str, rows: int, *arguments: Any) -> tuple[Tenso
 
 def _copy_to(ops: Ops[Any], argument: Any) -> Any:
     if isinstance(argument, Weight):
-        return ops.pack(argument.values)
+        return ops.pack(argument.values, argument.dtype)
     if isinstance(argument, Tensor):
         # The whole storage, to keep the strides.
         whole = argument.new_empty(0).set_(argument.untyped_storage()).to(ops.device, copy=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lwt_engine.ops.interface import Experts
 from lwt_engine.ops.reference import ReferenceOps
 
 _NEAR_TIE = 1e-3
@@ -12,9 +13,13 @@ _NEAR_TIE = 1e-3
 class CautiousOps(ReferenceOps):
     """Where two experts nearly tie, either is right, so all that follows from the choice is NaN."""
 
-    def route(self, scores: Tensor, active: int) -> tuple[Tensor, Tensor]:
-        chosen, weights = super().route(scores, active)
-        if active < scores.shape[1]:
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Rounded as the kernels' weights are, which is no fault of theirs."""
+        return super().pack(weight.to(dtype or torch.float16))
+
+    def route(self, scores: Tensor, experts: Experts[Tensor]) -> tuple[Tensor, Tensor]:
+        chosen, weights = super().route(scores, experts)
+        if (active := experts.active) < scores.shape[1]:
             gaps = -scores.topk(active + 1).values.diff()[:, -1:]
             size = scores.square().mean(1, keepdim=True).sqrt()
             weights = weights.masked_fill(gaps <= _NEAR_TIE * size, torch.nan)

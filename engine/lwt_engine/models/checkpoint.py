@@ -2,32 +2,34 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lwt_engine.config import LWTConfig, read_config
+from lwt_engine.config import ModelConfig, read_config
 from lwt_engine.errors import ModelError
-from lwt_engine.models.lwt import LWT, tensor_shapes
+from lwt_engine.files import WEIGHTS_FILE, open_tensors, weight_files
+from lwt_engine.models.base import Model
+from lwt_engine.models.families import FAMILIES
 from lwt_engine.ops.interface import Matrix, Ops
 
-WEIGHTS_FILE = "model.safetensors"
 _NOT_IN_THE_STATE = ("bos_token_id", "eos_token_id", "template", "sampling")
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def load_model(folder: Path, ops: Ops[Matrix]) -> LWT[Matrix]:
+def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
     """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
-    config = read_config(folder)
-    shapes = tensor_shapes(config)
-    path = folder / WEIGHTS_FILE
+    config, paths = read_config(folder), weight_files(folder)
+    family = FAMILIES[config.model_type]
+    limit = family.matrix_type or torch.float16
 
     def read_tensor(name: str) -> Tensor:
-        tensor: Tensor = file.get_tensor(name)
+        path = homes[stored[name]]
+        tensor: Tensor = files[path].get_tensor(stored[name])
         if tensor.shape != shapes[name]:
             raise ModelError(
                 f"{name} in {path} has shape {list(tensor.shape)}, "
@@ -35,20 +37,26 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> LWT[Matrix]:
             )
         if tensor.dtype not in _FLOAT_TYPES:
             raise ModelError(f"{name} in {path} is {tensor.dtype}, not a float of 16 bits or more.")
-        if not all(extreme.half().isfinite() for extreme in tensor.aminmax()):
-            raise ModelError(f"{name} in {path} holds NaN or a value beyond float16's range.")
+        if not all(extreme.to(limit).isfinite() for extreme in tensor.aminmax()):
+            raise ModelError(
+                f"{name} in {path} holds NaN or a value beyond {_name(limit)}'s range."
+            )
         # A copy, or the model would keep the file mapped and change when the file does.
         return tensor.clone()
 
-    try:
-        with safe_open(path, framework="pt") as file:
-            if missing := shapes.keys() - file.keys():
-                raise ModelError(f"{path} lacks the tensor {min(missing)}.")
-            if extra := file.keys() - shapes.keys():
-                raise ModelError(f"{path} holds {min(extra)}, which config.json has no place for.")
-            return LWT(config, read_tensor, ops)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read {path}: {error}") from error
+    with ExitStack() as stack:
+        files = {path: stack.enter_context(open_tensors(path)) for path in paths}
+        homes = {name: path for path in paths for name in files[path].keys()}  # noqa: SIM118
+        config, stored = family.stored_names(config, homes)
+        shapes = family.tensor_shapes(config)
+        if missing := shapes.keys() - stored.keys():
+            raise ModelError(
+                f"{paths[0] if len(paths) == 1 else folder} lacks the tensor {min(missing)}."
+            )
+        if extra := stored.keys() - shapes.keys():
+            name = stored[min(extra)]
+            raise ModelError(f"{homes[name]} holds {name}, which config.json has no place for.")
+        return family(config, read_tensor, ops)
 
 
 def fingerprint(folder: Path) -> str:
@@ -62,15 +70,23 @@ def fingerprint(folder: Path) -> str:
         for key in msgspec.structs.fields(config)
         if key.name not in _NOT_IN_THE_STATE and getattr(config, key.name) != key.default
     }
-    with (folder / WEIGHTS_FILE).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(msgspec.json.encode(wiring | {"precision": "float16"}, order="sorted"))
+    digest = hashlib.sha256()
+    for path in weight_files(folder):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    precision = _name(FAMILIES[config.model_type].matrix_type or torch.float16)
+    digest.update(msgspec.json.encode(wiring | {"precision": precision}, order="sorted"))
     return digest.hexdigest()
 
 
-def save_model(folder: Path, config: LWTConfig, weights: Mapping[str, Tensor]) -> None:
-    """Write the config and float16 weights. The tokenizer is the caller's to add."""
+def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
+    """Write the config and the weights, as they are served. The tokenizer is the caller's."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_bytes(msgspec.json.format(msgspec.json.encode(config)) + b"\n")
-    halves = {name: weight.detach().to(torch.float16) for name, weight in weights.items()}
-    (folder / WEIGHTS_FILE).write_bytes(save(halves))
+    dtype = FAMILIES[config.model_type].matrix_type or torch.float16
+    rounded = {name: weight.detach().to(dtype).contiguous() for name, weight in weights.items()}
+    (folder / WEIGHTS_FILE).write_bytes(save(rounded))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

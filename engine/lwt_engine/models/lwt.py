@@ -1,6 +1,5 @@
 """LWT: a gated linear recurrence with several decay banks, and Chebyshev experts."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic
 
@@ -8,33 +7,10 @@ import torch
 from torch import Tensor
 
 from lwt_engine.config import LWTConfig
-from lwt_engine.ops.interface import Experts, Matrix, Norm, Ops, Packing
+from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
+from lwt_engine.ops.interface import Experts, Matrix, Norm, Packing
 
-
-def tensor_shapes(config: LWTConfig) -> dict[str, tuple[int, ...]]:
-    """Every tensor of a checkpoint. Matrices are [outputs, inputs]."""
-    dim, experts, expert_dim = config.dim, config.experts, config.expert_dim
-    head_channels, states = config.heads * config.head_dim, config.banks * config.heads
-    layer = {
-        "mix_norm": (dim,),
-        "q": (head_channels, dim),
-        "k": (head_channels, dim),
-        "v": (head_channels, dim),
-        "gate": (states, dim),
-        "gate_bias": (states,),
-        "out": (dim, config.banks * head_channels),
-        "moe_norm": (dim,),
-        "router": (experts, dim),
-        "premix": (experts, expert_dim, dim),
-        "premix_norm": (experts, expert_dim),
-        "up": (experts, expert_dim, expert_dim),
-        "down": (experts, dim, expert_dim),
-    }
-    return {"embed": (config.vocab_size, dim), "final_norm": (dim,)} | {
-        f"layers.{index}.{name}": shape
-        for index in range(config.layers)
-        for name, shape in layer.items()
-    }
+_LEAST_SQUARED_LENGTH = 1e-12
 
 
 @dataclass(frozen=True)
@@ -42,63 +18,102 @@ class Layer(Generic[Matrix]):
     mix_norm: Norm
     q_k_v_gate: Matrix
     gate_bias: Tensor
-    out: Matrix
+    head_norm: Norm | None
+    out: Matrix | None
     moe_norm: Norm
     experts: Experts[Matrix]
 
 
-class LWT(Generic[Matrix]):
-    def __init__(
-        self, config: LWTConfig, read_tensor: Callable[[str], Tensor], ops: Ops[Matrix]
-    ) -> None:
-        self.config = config
-        self.ops = ops
+class LWT(Model[LWTConfig, Matrix]):
+    @staticmethod
+    def tensor_shapes(config: LWTConfig) -> Shapes:
+        dim, experts, expert_dim = config.dim, config.experts, config.expert_dim
+        banks, channels = config.banks, config.heads * config.head_dim
+        gates = banks * (channels if config.gate == "channel" else config.heads)
+        layer: Shapes = {
+            "mix_norm": (dim,),
+            "q": (channels, dim),
+            "k": (channels, dim),
+            "v": (channels, dim),
+            "gate": (gates, dim),
+            "gate_bias": (gates,),
+            "head_norm": (channels if config.head_norm == "after_sum" else banks * channels,),
+            "out": (dim, banks * channels if config.merge == "concat" else channels),
+            "moe_norm": (dim,),
+            "router": (experts, dim),
+            "premix": (experts, expert_dim, dim),
+            "premix_norm": (experts, expert_dim),
+            "up": (experts, expert_dim, expert_dim),
+            "down": (experts, dim, expert_dim),
+        }
+        if config.head_norm == "none":
+            del layer["head_norm"]
+        if config.merge == "bare_sum":
+            del layer["out"]
+        outer: Shapes = {"embed": (config.vocab_size, dim), "final_norm": (dim,)}
+        return outer | in_each_layer("layers.{}.", config.layers, layer)
 
-        def matrix(*names: str) -> Matrix:
-            return ops.pack(torch.cat([read_tensor(name) for name in names]))
+    def _load(self, load: Loader[Matrix]) -> None:
+        config, eps = self.config, self.config.norm_eps
 
-        def floats(name: str) -> Tensor:
-            return read_tensor(name).to(ops.device, torch.float32)
-
-        def norm(name: str) -> Norm:
-            return Norm(floats(name), config.norm_eps)
-
-        def layer(prefix: str) -> Layer[Matrix]:
+        def layer(at: str) -> Layer[Matrix]:
             return Layer(
-                mix_norm=norm(prefix + "mix_norm"),
-                q_k_v_gate=matrix(prefix + "q", prefix + "k", prefix + "v", prefix + "gate"),
-                gate_bias=floats(prefix + "gate_bias"),
-                out=matrix(prefix + "out"),
-                moe_norm=norm(prefix + "moe_norm"),
+                mix_norm=load.norm(at + "mix_norm", eps),
+                q_k_v_gate=load.matrix(at + "q", at + "k", at + "v", at + "gate"),
+                gate_bias=load.floats(at + "gate_bias"),
+                head_norm=None if config.head_norm == "none" else load.norm(at + "head_norm", eps),
+                out=None if config.merge == "bare_sum" else load.matrix(at + "out"),
+                moe_norm=load.norm(at + "moe_norm", eps),
                 experts=Experts(
-                    router=matrix(prefix + "router"),
-                    premix=matrix(prefix + "premix"),
-                    premix_norm=norm(prefix + "premix_norm"),
-                    up=matrix(prefix + "up"),
-                    down=matrix(prefix + "down"),
+                    # Never in fewer bits: it is tiny, and its rounding changes the choice.
+                    router=load.matrix(at + "router", dtype=torch.float16),
+                    premix=load.matrix(at + "premix"),
+                    premix_norm=load.norm(at + "premix_norm", eps),
+                    up=load.matrix(at + "up"),
+                    down=load.matrix(at + "down"),
                     active=config.active_experts,
+                    softmax_over_all=config.router_softmax == "all",
                 ),
             )
 
-        self.embedding = matrix("embed")
+        self.head = load.matrix("embed")
         self.layers = [layer(f"layers.{index}.") for index in range(config.layers)]
-        self.final_norm = norm("final_norm")
+        self.final_norm = load.norm("final_norm", eps)
+        size = config.head_dim
+        gain = load.constant(size**-0.5, 2 * config.heads * size)
+        self._to_unit_length = Norm(gain, _LEAST_SQUARED_LENGTH / size)
 
     def forward(self, tokens: Tensor, packing: Packing, pool: Tensor) -> Tensor:
-        """Read packed tokens into `pool` [slots, *state_shape]; return the hidden rows."""
         ops = self.ops
-        _, banks, heads, head_dim, _ = self.config.state_shape
-        widths = [heads * head_dim] * 3 + [banks * heads]
-        x = ops.embed(tokens, self.embedding)
+        _, banks, heads, size, _ = self.config.state_shape
+        x = ops.embed(tokens, self.head)
         for layer, states in zip(self.layers, pool.unbind(1), strict=True):
             projected = ops.linear(x, layer.q_k_v_gate, layer.mix_norm, gate_bias=layer.gate_bias)
-            *q_k_v, log_gate = projected.split_with_sizes(widths, dim=1)
-            q, k, v = (part.view(-1, 1, heads, head_dim) for part in q_k_v)
-            log_gate = log_gate.view(-1, banks, heads, 1)
-            y = ops.recurrence(q, k, v, log_gate, head_dim**-0.5, states, packing)
-            x = ops.linear(y.flatten(1), layer.out, residual=x)
+            q_k, v, log_gate = projected.tensor_split([2 * heads * size, 3 * heads * size], dim=1)
+            q, k, v = (p.view(-1, 1, heads, size) for p in (*self._map(q_k).chunk(2, dim=1), v))
+            log_gate = log_gate.view(len(x), banks, heads, -1)
+            y = ops.recurrence(q, k, v, log_gate, size**-0.5, states, packing)
+            x = self._merge(y.flatten(1), layer, x)
             x = ops.experts(x, layer.experts, layer.moe_norm)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.ops.linear(hidden, self.embedding, norm=self.final_norm)
+    def _map(self, q_k: Tensor) -> Tensor:
+        if (function := self.config.qk_map) == "none":
+            return q_k
+        if function == "l2":
+            return self.ops.normalize(q_k, self._to_unit_length, self.config.head_dim)
+        return self.ops.activate(q_k, function)
+
+    def _merge(self, y: Tensor, layer: Layer[Matrix], x: Tensor) -> Tensor:
+        """`x` plus what the banks recall."""
+        ops, config = self.ops, self.config
+        if layer.head_norm and config.head_norm == "each_bank":
+            y = ops.normalize(y, layer.head_norm, config.head_dim)
+        parts = config.banks
+        if layer.head_norm and config.head_norm == "after_sum":
+            y, parts = ops.normalize(ops.add_up(y, parts), layer.head_norm, config.head_dim), 1
+        elif config.merge == "sum":
+            y = ops.add_up(y, parts)
+        if layer.out is None:
+            return ops.add_up(y, parts, residual=x)
+        return ops.linear(y, layer.out, residual=x)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from lwt_engine.config import LWTConfig
+from lwt_engine.config import LWTConfig, Mamba2Config, ModelConfig
 from lwt_engine.models.checkpoint import save_model
-from lwt_engine.models.lwt import tensor_shapes
+from lwt_engine.models.families import tensor_shapes
 
 LWT_80M = LWTConfig(
     model_type="lwt",
@@ -24,18 +24,35 @@ LWT_80M = LWTConfig(
     bos_token_id=0,
     eos_token_id=0,
 )
+MAMBA2_130M = Mamba2Config(
+    model_type="mamba2",
+    vocab_size=50288,
+    dim=768,
+    layers=24,
+    heads=24,
+    groups=1,
+    tie_word_embeddings=True,
+    eos_token_id=0,
+)
 
 
-def save_untrained(folder: Path, config: LWTConfig) -> Path:
-    """The same weights every time, with no tokenizer."""
+def untrained_weights(config: ModelConfig) -> dict[str, torch.Tensor]:
+    """The same every time."""
     generator = torch.Generator().manual_seed(0)
 
     def random_tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
         noise = torch.randn(shape, generator=generator)
-        if name.endswith("norm"):
+        if "norm" in name:
             return 1 + 0.1 * noise
-        return 2 + noise if name.endswith("bias") else noise.div_(shape[-1] ** 0.5)
+        if name.endswith(("gate_bias", "dt_bias")):
+            # Either way, a state lasts some tokens.
+            return noise + (2 if name.endswith("gate_bias") else -2)
+        return noise.div_(shape[-1] ** 0.5)
 
-    shapes = tensor_shapes(config)
-    save_model(folder, config, {name: random_tensor(name, shapes[name]) for name in shapes})
+    return {name: random_tensor(name, shape) for name, shape in tensor_shapes(config).items()}
+
+
+def save_untrained(folder: Path, config: ModelConfig) -> Path:
+    """With no tokenizer."""
+    save_model(folder, config, untrained_weights(config))
     return folder

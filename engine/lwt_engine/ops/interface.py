@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ NOT_FINITE = -1
 
 Matrix = TypeVar("Matrix")
 """A weight matrix, or a stack of them, in a back end's own layout."""
+
+Activation = Literal["silu", "elu+1", "relu"]
 
 Stage = Callable[[int], None]
 """Calls ops on the given number of leading rows of buffers that never move."""
@@ -37,6 +39,18 @@ class Experts(Generic[Matrix]):
     up: Matrix
     down: Matrix
     active: int
+    softmax_over_all: bool = False
+    """Or else over the chosen, whose weights then sum to 1."""
+
+
+@dataclass(frozen=True)
+class TimeSteps:
+    """Each head's `step = clamp(softplus(x + bias), least, most)`, and its rate of decay."""
+
+    bias: Tensor
+    rate: Tensor
+    least: float
+    most: float
 
 
 @dataclass(frozen=True)
@@ -50,6 +64,8 @@ class Packing:
     slots: Tensor
     one_token_each: bool = False
     """A promise that no sequence has more."""
+    positions: Tensor | None = None
+    """For each row, how many tokens its state has read before it."""
 
 
 def grid_strides(x: Tensor) -> tuple[int, ...]:
@@ -86,8 +102,8 @@ class Ops(Protocol[Matrix]):
 
     device: torch.device
 
-    def pack(self, weight: Tensor) -> Matrix:
-        """Take over a weight of shape [..., outputs, inputs]."""
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Matrix:
+        """Take over a weight of shape [..., outputs, inputs], in the back end's type or this."""
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
@@ -104,6 +120,34 @@ class Ops(Protocol[Matrix]):
         """`y = residual + weight · norm(x)`.
 
         The last `len(gate_bias)` outputs are log gates: `log sigmoid(y + gate_bias)`.
+        """
+
+    def normalize(self, x: Tensor, norm: Norm, size: int) -> Tensor:
+        """Each run of `size` channels on its own. The gain spans the row."""
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor: ...
+
+    def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
+        """`residual` plus the sum of the equal parts that each row is cut into."""
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+    ) -> Tensor:
+        """SiLU of a causal convolution of each channel. `taps` is [width, channels], oldest first.
+
+        `pool` is [slots, width - 1, channels], and is left with each sequence's last inputs.
+        """
+
+    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+        """Each head's part of `x` times its step, followed by the log gates, `-rate · step`."""
+
+    def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
+        """`(y + skip · x) · SiLU(z)`, where `skip` has a number for each head. `y` is dense."""
+
+    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
+        """Causal softmax attention. Keys and values go into `pool` at their rows' positions.
+
+        `pool` is [slots, 2, window, heads, size], and `q_k_v` is dense.
         """
 
     def recurrence(

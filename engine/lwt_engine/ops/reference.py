@@ -1,13 +1,29 @@
 """The ops in plain torch. This is the specification that kernels are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lwt_engine.ops.interface import CPU, NOT_FINITE, Experts, Norm, Packing, SamplerState, Stage
+from lwt_engine.ops.interface import (
+    CPU,
+    NOT_FINITE,
+    Activation,
+    Experts,
+    Norm,
+    Packing,
+    SamplerState,
+    Stage,
+    TimeSteps,
+)
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "elu+1": lambda x: functional.elu(x) + 1,
+    "relu": functional.relu,
+}
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -18,7 +34,7 @@ class ReferenceOps:
     def __init__(self, device: torch.device = CPU) -> None:
         self.device = device
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return weight.to(self.device, torch.float32)
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
@@ -45,6 +61,47 @@ class ReferenceOps:
         plain, gate = y.tensor_split([-len(gate_bias)], dim=1)
         return torch.cat([plain, functional.logsigmoid(gate + gate_bias)], dim=1)
 
+    def normalize(self, x: Tensor, norm: Norm, size: int) -> Tensor:
+        return rms_norm(x.view(len(x), -1, size), norm.gain.view(-1, size), norm.eps).flatten(1)
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return _ACTIVATIONS[function](x)
+
+    def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
+        total = x.view(len(x), parts, -1).sum(1)
+        return total if residual is None else residual + total
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+    ) -> Tensor:
+        y = x.new_empty(x.shape)
+        for slot, start, end in _sequences(packing):
+            inputs = torch.cat([pool[slot], x[start:end]])
+            y[start:end] = (inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)
+            pool[slot] = inputs[end - start :]
+        return functional.silu(y + bias)
+
+    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+        step = functional.softplus(step + steps.bias).clamp(steps.least, steps.most)
+        scaled = x.view(*step.shape, -1) * step[..., None]
+        return torch.cat([scaled.flatten(1), -steps.rate * step], dim=1)
+
+    def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
+        return (y + skip.repeat_interleave(x.shape[1] // len(skip)) * x) * functional.silu(z)
+
+    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
+        assert packing.positions is not None
+        heads, size = pool.shape[3:]
+        q_k_v, positions = q_k_v.view(-1, 3, heads, size), packing.positions.tolist()
+        y = q_k_v.new_empty(len(q_k_v), heads, size)
+        for slot, start, end in _sequences(packing):
+            for t in range(start, end):
+                pool[slot, :, positions[t]] = q_k_v[t, 1:]
+                keys, values = pool[slot, :, : positions[t] + 1]
+                weights = ((keys * q_k_v[t, 0]).sum(-1) / size**0.5).softmax(0)
+                y[t] = (weights[..., None] * values).sum(0)
+        return y.flatten(1)
+
     def recurrence(
         self,
         q: Tensor,
@@ -57,22 +114,23 @@ class ReferenceOps:
     ) -> Tensor:
         y = q.new_empty(len(q), *pool.shape[1:3], pool.shape[4])
         gate = log_gate.exp()
-        spans = pairwise(packing.starts.tolist())
-        for slot, (start, end) in zip(packing.slots.tolist(), spans, strict=True):
+        for slot, start, end in _sequences(packing):
             for t in range(start, end):
                 state = pool[slot]
                 state.mul_(gate[t, ..., None]).addcmul_(k[t, ..., None], v[t, ..., None, :])
                 y[t] = (q[t, ..., None, :] @ state).squeeze(-2)
         return y * scale
 
-    def route(self, scores: Tensor, active: int) -> tuple[Tensor, Tensor]:
+    def route(self, scores: Tensor, experts: Experts[Tensor]) -> tuple[Tensor, Tensor]:
         """Each token's chosen experts, and their weights."""
-        best, chosen = scores.topk(active)
+        best, chosen = scores.topk(experts.active)
+        if experts.softmax_over_all:
+            return chosen, scores.softmax(-1).gather(1, chosen)
         return chosen, best.softmax(-1)
 
     def experts(self, x: Tensor, experts: Experts[Tensor], norm: Norm) -> Tensor:
         h = rms_norm(x, norm.gain, norm.eps)
-        chosen, weights = self.route(functional.linear(h, experts.router), experts.active)
+        chosen, weights = self.route(functional.linear(h, experts.router), experts)
         stacks = experts.premix, experts.premix_norm.gain, experts.up, experts.down
         premix, gain, up, down = (stack.unbind() for stack in stacks)
         x = x.clone()
@@ -100,6 +158,12 @@ class ReferenceOps:
                 stage(rows)
 
         return run
+
+
+def _sequences(packing: Packing) -> Iterator[tuple[int, int, int]]:
+    """The slot, first row and end of each that has any rows."""
+    spans = zip(packing.slots.tolist(), pairwise(packing.starts.tolist()), strict=True)
+    return ((slot, start, end) for slot, (start, end) in spans if start < end)
 
 
 def _adjust(logits: Tensor, state: SamplerState, slot: int) -> Tensor:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError
 
 from lwt_engine import chain
-from lwt_engine.config import LWTConfig
+from lwt_engine.config import ModelConfig
 from lwt_server.errors import ApiError
 from lwt_server.limits import MOST_SESSION_TOKENS
 
@@ -70,7 +70,7 @@ class Export:
             raise invalid("its state claims to have read other tokens than it has")
         return cls(header, tokens.tobytes(), state)
 
-    def check(self, config: LWTConfig, tokenizer: str, weights: str) -> None:
+    def check(self, config: ModelConfig, tokenizer: str, weights: str) -> None:
         if self.header.tokenizer != tokenizer:
             raise invalid("it was made with another tokenizer than this model's")
         if np.frombuffer(self.packed_tokens, "<u4").max(initial=0) >= config.vocab_size:
@@ -85,7 +85,7 @@ class Export:
             raise invalid("its state holds NaN or infinity")
 
 
-def most_bytes(config: LWTConfig) -> int:
+def most_bytes(config: ModelConfig) -> int:
     return _MOST_HEADER_BYTES + MOST_SESSION_TOKENS * chain.TOKEN_BYTES + config.state_bytes
 
 

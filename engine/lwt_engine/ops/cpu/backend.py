@@ -1,21 +1,34 @@
 """`Ops` for the CPU: each op records its kernel calls in the program being prepared."""
 
+import math
 from collections.abc import Callable
 
 import numba
 import torch
 from torch import Tensor
 
+from lwt_engine.ops.cpu import attention, convolution, matmul, recurrence, rowwise, sampling
 from lwt_engine.ops.cpu import experts as routed
-from lwt_engine.ops.cpu import matmul, recurrence, rowwise, sampling
 from lwt_engine.ops.cpu.matmul import Panels
 from lwt_engine.ops.cpu.program import ALL_ROWS, Program
-from lwt_engine.ops.interface import CPU, Experts, Norm, Packing, SamplerState, Stage, grid_strides
+from lwt_engine.ops.cpu.sequences import Sequences
+from lwt_engine.ops.interface import (
+    CPU,
+    Activation,
+    Experts,
+    Norm,
+    Packing,
+    SamplerState,
+    Stage,
+    TimeSteps,
+    grid_strides,
+)
 
 # Rows in a grid cell: enough to outweigh claiming it, few enough to share the work out.
 _ROWWISE_ROWS = 8
 _MATMUL_ROWS = 66
 _RECURRENCE_ROWS = 4
+_CHANNEL_BLOCK = 512
 
 
 class CpuOps:
@@ -35,8 +48,8 @@ class CpuOps:
         del self._program
         return program
 
-    def pack(self, weight: Tensor) -> Panels:
-        return Panels.pack(weight)
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Panels:
+        return Panels.pack(weight, dtype or torch.float16)
 
     def embed(self, tokens: Tensor, table: Panels) -> Tensor:
         out = self._program.empty(len(tokens), table.inputs)
@@ -57,13 +70,66 @@ class CpuOps:
         residual: Tensor | None = None,
         gate_bias: Tensor | None = None,
     ) -> Tensor:
-        product = self._product(x if norm is None else self._rms_norm(x, norm), weight, residual)
+        normed = x if norm is None else self.normalize(x, norm, x.shape[1])
+        product = self._product(normed, weight, residual)
         self._program.add(matmul.linear, product, _MATMUL_ROWS, weight.count)
         out: Tensor = product.out
         if gate_bias is not None:
             size = len(gate_bias)
             gates = rowwise.LogGate(out[:, -size:], out.stride(0), gate_bias, size)
             self._program.add(rowwise.log_gate, gates, _ROWWISE_ROWS)
+        return out
+
+    def normalize(self, x: Tensor, norm: Norm, size: int) -> Tensor:
+        out = self._program.empty(*x.shape)
+        arguments = rowwise.Normalize(x, x.stride(0), norm.gain, norm.eps, x.shape[1], size, out)
+        self._program.add(rowwise.normalize, arguments, _ROWWISE_ROWS)
+        return out
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        out = self._program.empty(*x.shape)
+        arguments = rowwise.Activate(x, x.stride(0), x.shape[1], out)
+        self._program.add(rowwise.ACTIVATIONS[function], arguments, _ROWWISE_ROWS)
+        return out
+
+    def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
+        out = self._program.empty(len(x), size := x.shape[1] // parts)
+        arguments = rowwise.AddUp(x, x.stride(0), parts, size, residual, out)
+        self._program.add(rowwise.add_up, arguments, _ROWWISE_ROWS)
+        return out
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+    ) -> Tensor:
+        out, (width, channels) = self._program.empty(*x.shape), taps.shape
+        inputs = x, x.stride(0), taps, bias, pool, pool.stride(0), Sequences.of(packing)
+        arguments = convolution.Convolve(*inputs, width, channels, _CHANNEL_BLOCK, out)
+        columns = math.ceil(channels / _CHANNEL_BLOCK)
+        self._program.add(convolution.convolve, arguments, _ROWWISE_ROWS, columns)
+        return out
+
+    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+        heads = step.shape[1]
+        out = self._program.empty(len(x), x.shape[1] + heads)
+        # The kernels are compiled on the promise of no infinities.
+        settings = steps.bias, steps.rate, steps.least, min(steps.most, torch.finfo().max)
+        inputs = x, x.stride(0), step, step.stride(0)
+        arguments = rowwise.Discretize(*inputs, *settings, heads, x.shape[1] // heads, out)
+        self._program.add(rowwise.discretize, arguments, _ROWWISE_ROWS)
+        return out
+
+    def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
+        out, sizes = self._program.empty(*y.shape), (len(skip), y.shape[1] // len(skip))
+        arguments = rowwise.Gate(y, x, x.stride(0), skip, z, z.stride(0), *sizes, out)
+        self._program.add(rowwise.gate, arguments, _ROWWISE_ROWS)
+        return out
+
+    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
+        window, heads, size = pool.shape[2:]
+        out = self._program.empty(len(q_k_v), heads * size)
+        inputs = q_k_v, pool, pool.stride(0), Sequences.of(packing), packing.positions
+        arguments = attention.Attend(*inputs, window, heads, size, out)
+        self._program.add(attention.attend, arguments, _ROWWISE_ROWS, heads)
         return out
 
     def recurrence(
@@ -87,9 +153,7 @@ class CpuOps:
             pool=_grid(pool),
             y=_grid(y),
             scale=scale,
-            starts=packing.starts,
-            slots=packing.slots,
-            sequences=len(packing.slots),
+            sequences=Sequences.of(packing),
             outer_size=outer,
             inner_size=inner,
             key_size=key_size,
@@ -106,6 +170,7 @@ class CpuOps:
         routing = routed.Routing(
             experts=count,
             active=active,
+            softmax_over_all=experts.softmax_over_all,
             chosen=empty(tokens, active, dtype=torch.int64),
             weights=empty(tokens, active),
             places=empty(tokens, active, dtype=torch.int64),
@@ -119,7 +184,7 @@ class CpuOps:
             result: Tensor = arguments.product.out
             return result
 
-        h = self._rms_norm(x, norm)
+        h = self.normalize(x, norm, dim)
         scores, sorted_h = self.linear(h, experts.router), empty(tokens * active, dim)
         add(routed.route, routed.Route(routing, scores, h, dim, sorted_h), ALL_ROWS)
         z, second_order = grouped_linear(sorted_h, experts.premix), empty(tokens * active, hidden)
@@ -143,12 +208,6 @@ class CpuOps:
         )
         self._program.add(sampling.sample, arguments, 1)
         return tokens
-
-    def _rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._program.empty(*x.shape)
-        arguments = rowwise.RmsNorm(x, x.stride(0), norm.gain, norm.eps, x.shape[1], out)
-        self._program.add(rowwise.rms_norm, arguments, _ROWWISE_ROWS)
-        return out
 
     def _product(self, x: Tensor, weight: Panels, residual: Tensor | None = None) -> matmul.Product:
         if residual is not None and not residual.is_contiguous():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numpy import float32
 
 from lwt_engine.ops.cpu.intrinsics import WIDTH, at
-from lwt_engine.ops.cpu.jit import Floats, Indices, inline, kernel
+from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, inline
 from lwt_engine.ops.cpu.matmul import Product, multiply_panel
 from lwt_engine.ops.cpu.scalar import inverse_rms, tanh
 
@@ -17,6 +17,7 @@ from lwt_engine.ops.cpu.scalar import inverse_rms, tanh
 class Routing(NamedTuple):
     experts: int
     active: int
+    softmax_over_all: int
     chosen: Indices
     """[tokens, active]: each assignment's expert."""
     weights: Floats
@@ -36,8 +37,9 @@ class Route(NamedTuple):
 
 
 @inline
-def _choose(scores: Floats, experts: int, active: int, chosen: Indices, weights: Floats) -> None:
-    """The best `active` by insertion, and their softmax."""
+def _choose(r: Routing, scores: Floats, chosen: Indices, weights: Floats) -> None:
+    """The best by insertion, and their softmax."""
+    experts, active = r.experts, r.active
     for expert in range(experts):
         rank = min(expert, active)
         while rank > 0 and scores[expert] > scores[chosen[rank - 1]]:
@@ -46,15 +48,14 @@ def _choose(scores: Floats, experts: int, active: int, chosen: Indices, weights:
             rank -= 1
         if rank < active:
             chosen[rank] = expert
-    total = float32(0)
+    best, total = scores[chosen[0]], float32(0)
+    for i in range(experts if r.softmax_over_all else active):
+        total += math.exp(scores[i if r.softmax_over_all else chosen[i]] - best)
     for rank in range(active):
-        weights[rank] = math.exp(scores[chosen[rank]] - scores[chosen[0]])
-        total += weights[rank]
-    for rank in range(active):
-        weights[rank] /= total
+        weights[rank] = math.exp(scores[chosen[rank]] - best) / total
 
 
-@kernel(Route)
+@Kernel
 def route(arguments: Any, _start: int, tokens: int, _column: int) -> None:
     """One cell for all rows."""
     a = arguments[0]
@@ -62,7 +63,7 @@ def route(arguments: Any, _start: int, tokens: int, _column: int) -> None:
     for token in range(tokens):
         first = token * r.active
         scores = at(a.scores, token * r.experts)
-        _choose(scores, r.experts, r.active, at(r.chosen, first), at(r.weights, first))
+        _choose(r, scores, at(r.chosen, first), at(r.weights, first))
     place = r.bounds[0] = 0
     for expert in range(r.experts):
         for assignment in range(tokens * r.active):
@@ -81,7 +82,7 @@ class GroupedProduct(NamedTuple):
     shares: int
 
 
-@kernel(GroupedProduct)
+@Kernel
 def grouped_linear(arguments: Any, _start: int, _stop: int, column: int) -> None:
     """All rows at once. A column is one panel of every `shares`-th expert in use."""
     a = arguments[0]
@@ -105,7 +106,7 @@ class Chebyshev(NamedTuple):
     second_order: Floats
 
 
-@kernel(Chebyshev)
+@Kernel
 def chebyshev(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     r = a.routing
@@ -125,7 +126,7 @@ class Modulate(NamedTuple):
     per_token: int
 
 
-@kernel(Modulate)
+@Kernel
 def modulate(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for i in range(start * a.per_token, stop * a.per_token):
@@ -141,7 +142,7 @@ class Combine(NamedTuple):
     out: Floats
 
 
-@kernel(Combine)
+@Kernel
 def combine(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     r = a.routing

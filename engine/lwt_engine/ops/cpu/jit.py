@@ -4,7 +4,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
@@ -15,12 +15,21 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# A tensor where a call is recorded, and a bare pointer inside the kernel.
-Floats = Annotated[Any, torch.float32, types.float32]
-Halves = Annotated[Any, torch.float16, types.uint16]
-Indices = Annotated[Any, torch.int64, types.int64]
-Counts = Annotated[Any, torch.int32, types.int32]
-Flags = Annotated[Any, torch.bool, types.uint8]
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.float16: types.uint16,
+    torch.int64: types.int64,
+    torch.int32: types.int32,
+    torch.bool: types.uint8,
+}
+
+# A tensor where a call is recorded, and a bare pointer inside the kernel. Where several types
+# are listed, the kernel is compiled for each that it meets.
+Floats = Annotated[Any, torch.float32]
+Weights = Annotated[Any, torch.float16, torch.float32]
+Indices = Annotated[Any, torch.int64]
+Counts = Annotated[Any, torch.int32]
+Flags = Annotated[Any, torch.bool]
 
 _OPTIONS = {"fastmath": True, "error_model": "numpy"}
 
@@ -40,47 +49,43 @@ def inline(function: Function) -> Function:
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
-@dataclass(frozen=True)
 class Kernel:
-    compiled: Any
-
-    @property
-    def address(self) -> int:
-        return int(self.compiled.address)
-
-
-def kernel(arguments: type) -> Callable[[Callable[[Any, int, int, int], None]], Kernel]:
-    """Compile `function(pointer to arguments, start, stop, column)`.
+    """A `function(pointer to arguments, start, stop, column)`, compiled when it is first needed.
 
     One call does one cell of a grid: rows `start:stop` of one column, where each kernel says
     what its columns are. Cells run in any order, on any thread, and check no bounds.
     """
-    signature = types.void(types.CPointer(_numba_type(arguments)), *[types.int64] * 3)
-    return lambda function: Kernel(numba.cfunc(signature, cache=True, **_OPTIONS)(function))
+
+    def __init__(self, function: Callable[[Any, int, int, int], None]) -> None:
+        self.function = function
+        self._compiled: dict[Any, Any] = {}
+
+    def bind(self, arguments: tuple[Any, ...]) -> tuple[int, bytes]:
+        """The address to call, and the named tuple as a struct."""
+        kind, packed = _lay_out(arguments, type(arguments))
+        if kind not in self._compiled:
+            signature = types.void(types.CPointer(kind), *[types.int64] * 3)
+            self._compiled[kind] = numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
+        return int(self._compiled[kind].address), packed
 
 
-def as_struct(value: Any, hint: Any) -> bytes:
-    """Lay a value out as `_numba_type(hint)`, in which every field takes eight bytes."""
-    if hint in (int, float):
-        return struct.pack("q" if hint is int else "d", value)
+def _lay_out(value: Any, hint: Any) -> tuple[Any, bytes]:
+    """Its type in Numba, and its bytes. Every field takes eight."""
+    if hint is int:
+        return types.int64, struct.pack("q", value)
+    if hint is float:
+        return types.float64, struct.pack("d", value)
     if isinstance(value, tuple):
-        fields = zip(value, _field_hints(hint), strict=True)
-        return b"".join(as_struct(field, field_hint) for field, field_hint in fields)
+        kinds, fields = zip(*map(_lay_out, value, _field_hints(type(value))), strict=True)
+        return types.NamedTuple(kinds, type(value)), b"".join(fields)
+    allowed = hint.__metadata__
     if value is None:
-        return struct.pack("P", 0)
-    dtype, _ = hint.__metadata__
-    if value.dtype != dtype or (value.shape[-1] > 1 and value.stride(-1) != 1):
-        raise TypeError(f"A kernel needs {dtype} with a dense last axis.")
-    return struct.pack("P", value.data_ptr())
+        return types.CPointer(_ELEMENTS[allowed[0]]), struct.pack("P", 0)
+    if value.dtype not in allowed or (value.shape[-1] > 1 and value.stride(-1) != 1):
+        raise TypeError(f"A kernel needs one of {allowed}, with a dense last axis.")
+    return types.CPointer(_ELEMENTS[value.dtype]), struct.pack("P", value.data_ptr())
 
 
-def _numba_type(hint: Any) -> Any:
-    if hint in (int, float):
-        return types.int64 if hint is int else types.float64
-    if hasattr(hint, "__metadata__"):
-        return types.CPointer(hint.__metadata__[1])
-    return types.NamedTuple([_numba_type(field) for field in _field_hints(hint)], hint)
-
-
+@cache
 def _field_hints(named_tuple: type) -> list[Any]:
     return list(get_type_hints(named_tuple, include_extras=True).values())

@@ -1,4 +1,4 @@
-"""Float16 weights in column panels, multiplied into float32 sums that stay in registers.
+"""Weights in column panels, multiplied into float32 sums that stay in registers.
 
 Every output is summed in the same order whatever the tile, so a row's result does not depend
 on the rows beside it.
@@ -24,7 +24,7 @@ from lwt_engine.ops.cpu.intrinsics import (
     splat,
     store,
 )
-from lwt_engine.ops.cpu.jit import Floats, Halves, Indices, inline, kernel
+from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, Weights, inline
 
 _PREFETCH_AHEAD = 2048
 
@@ -36,9 +36,9 @@ class Panels:
     outputs: int
 
     @classmethod
-    def pack(cls, weight: Tensor) -> "Panels":
+    def pack(cls, weight: Tensor, dtype: torch.dtype) -> "Panels":
         outputs = weight.shape[-2]
-        padded = functional.pad(weight.to(torch.float16), (0, 0, 0, -outputs % WIDTH))
+        padded = functional.pad(weight.to(dtype), (0, 0, 0, -outputs % WIDTH))
         return cls(torch.unflatten(padded, -2, (-1, WIDTH)).mT.contiguous(), outputs)
 
     @property
@@ -53,7 +53,7 @@ class Panels:
 class Product(NamedTuple):
     x: Floats
     stride: int
-    weight: Halves
+    weight: Weights
     inputs: int
     outputs: int
     residual: Floats
@@ -62,7 +62,7 @@ class Product(NamedTuple):
 
 
 @inline
-def _multiply_tile(tile: Any, a: Product, weights: Halves, row: int, first_output: int) -> None:
+def _multiply_tile(tile: Any, a: Product, weights: Weights, row: int, first_output: int) -> None:
     x = at(a.x, row * a.stride)
     for i in range(a.inputs):
         prefetch(at(weights, i * WIDTH + _PREFETCH_AHEAD))
@@ -111,19 +111,19 @@ def multiply_panel(a: Product, matrix: int, panel: int, start: int, stop: int) -
         row += height
 
 
-@kernel(Product)
+@Kernel
 def linear(arguments: Any, start: int, stop: int, panel: int) -> None:
     multiply_panel(arguments[0], 0, panel, start, stop)
 
 
 class Embed(NamedTuple):
     tokens: Indices
-    table: Halves
+    table: Weights
     size: int
     out: Floats
 
 
-@kernel(Embed)
+@Kernel
 def embed(arguments: Any, start: int, stop: int, _: int) -> None:
     """Reads the output head's panels, so tied embeddings are held once."""
     a = arguments[0]

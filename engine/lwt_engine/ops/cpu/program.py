@@ -11,7 +11,7 @@ import numpy as np
 
 from lwt_engine.ops.arena import Arena
 from lwt_engine.ops.cpu.intrinsics import CACHE_LINE, acquire, call_kernel, increment
-from lwt_engine.ops.cpu.jit import Kernel, as_struct, inline
+from lwt_engine.ops.cpu.jit import Kernel, inline
 from lwt_engine.ops.interface import CPU
 
 ALL_ROWS = 1 << 30
@@ -35,10 +35,11 @@ class Program:
 
     def add(self, kernel: Kernel, arguments: Any, block_rows: int, columns: int = 1) -> None:
         """Record a call. Only addresses are kept: its tensors must outlive the program."""
-        packed = np.frombuffer(as_struct(arguments, type(arguments)), np.int64)
+        address, struct = kernel.bind(arguments)
+        packed = np.frombuffer(struct, np.int64)
         self._keep_alive.append(packed)
         stage = len(self._most_rows) - 1
-        call = kernel.address, packed.ctypes.data, stage, block_rows, columns
+        call = address, packed.ctypes.data, stage, block_rows, columns
         self._calls = np.vstack([self._calls, call])
         self._counters = np.empty(2 * _COUNTER_STRIDE * len(self._calls), np.int64)
 

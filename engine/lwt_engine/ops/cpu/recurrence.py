@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from numpy import float32
 
 from lwt_engine.ops.cpu.intrinsics import WIDTH, at, fma, load, prefetch, splat, store
-from lwt_engine.ops.cpu.jit import Floats, Indices, inline, kernel
+from lwt_engine.ops.cpu.jit import Floats, Kernel, inline
 from lwt_engine.ops.cpu.scalar import exp
+from lwt_engine.ops.cpu.sequences import Sequences, beginning_in
 
 # Added with each update, at no cost, so that a decaying state never becomes subnormal and slow.
 _FLOOR = float32(1e-25)
@@ -31,9 +32,7 @@ class Recurrence(NamedTuple):
     pool: Grid
     y: Grid
     scale: float
-    starts: Indices
-    slots: Indices
-    sequences: int
+    sequences: Sequences
     outer_size: int
     inner_size: int
     key_size: int
@@ -76,20 +75,16 @@ def _advance(a: Recurrence, state: Floats, token: int, outer: int, inner: int) -
                 y[j] += query * element
 
 
-@kernel(Recurrence)
+@Kernel
 def recurrence(arguments: Any, start: int, stop: int, column: int) -> None:
-    """Runs to their ends the sequences that begin in these rows. A column is a run of states."""
+    """A column is a run of states."""
     a = arguments[0]
     states = a.outer_size * a.inner_size
-    for sequence in range(a.sequences):
-        first, end = a.starts[sequence], a.starts[sequence + 1]
-        if first >= stop:
-            break
-        if first < start:
-            continue
+    for sequence in beginning_in(a.sequences, start, stop):
+        first, end = a.sequences.starts[sequence], a.sequences.starts[sequence + 1]
         for index in range(states * column // a.columns, states * (column + 1) // a.columns):
             outer, inner = divmod(index, a.inner_size)
-            state = _cell(a.pool, a.slots[sequence], outer, inner)
+            state = _cell(a.pool, a.sequences.slots[sequence], outer, inner)
             # One state for all the tokens: it stays in the first-level cache.
             for token in range(first, end):
                 _advance(a, state, token, outer, inner)

@@ -1,13 +1,14 @@
 """Kernels that map each row to a row. They have one column."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import float32
 
-from lwt_engine.ops.cpu.intrinsics import at
-from lwt_engine.ops.cpu.jit import Floats, Indices, kernel
-from lwt_engine.ops.cpu.scalar import inverse_rms
+from lwt_engine.ops.cpu.intrinsics import at, is_null
+from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, inline
+from lwt_engine.ops.cpu.scalar import exp, inverse_rms, silu, softplus
+from lwt_engine.ops.interface import Activation
 
 
 class TakeRows(NamedTuple):
@@ -18,7 +19,7 @@ class TakeRows(NamedTuple):
     out: Floats
 
 
-@kernel(TakeRows)
+@Kernel
 def take_rows(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for row in range(start, stop):
@@ -27,23 +28,25 @@ def take_rows(arguments: Any, start: int, stop: int, _: int) -> None:
             out[i] = x[i]
 
 
-class RmsNorm(NamedTuple):
+class Normalize(NamedTuple):
     x: Floats
     stride: int
     gain: Floats
     eps: float
+    width: int
     size: int
     out: Floats
 
 
-@kernel(RmsNorm)
-def rms_norm(arguments: Any, start: int, stop: int, _: int) -> None:
+@Kernel
+def normalize(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for row in range(start, stop):
-        x, out = at(a.x, row * a.stride), at(a.out, row * a.size)
-        scale = inverse_rms(x, a.size, a.eps)
-        for i in range(a.size):
-            out[i] = x[i] * scale * a.gain[i]
+        for first in range(0, a.width, a.size):
+            x, out = at(a.x, row * a.stride + first), at(a.out, row * a.width + first)
+            scale, gain = inverse_rms(x, a.size, a.eps), at(a.gain, first)
+            for i in range(a.size):
+                out[i] = x[i] * scale * gain[i]
 
 
 class LogGate(NamedTuple):
@@ -53,10 +56,125 @@ class LogGate(NamedTuple):
     size: int
 
 
-@kernel(LogGate)
+@Kernel
 def log_gate(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for row in range(start, stop):
+        x = at(a.x, row * a.stride)
         for i in range(a.size):
-            x = a.x[row * a.stride + i] + a.bias[i]
-            a.x[row * a.stride + i] = min(x, float32(0)) - math.log1p(math.exp(-abs(x)))
+            x[i] = -softplus(-x[i] - a.bias[i])
+
+
+class Activate(NamedTuple):
+    x: Floats
+    stride: int
+    size: int
+    out: Floats
+
+
+def _activation(function: Callable[[Any], Any]) -> Kernel:
+    def activate(arguments: Any, start: int, stop: int, _: int) -> None:
+        a = arguments[0]
+        for row in range(start, stop):
+            x, out = at(a.x, row * a.stride), at(a.out, row * a.size)
+            for i in range(a.size):
+                out[i] = function(x[i])
+
+    # Numba names machine code by this, and cached code of one name could be mixed up.
+    activate.__qualname__ = f"activate_{function.__name__}"
+    return Kernel(activate)
+
+
+@inline
+def _elu_plus_one(x: Any) -> Any:
+    return max(x, float32(0)) + exp(min(x, float32(0)))
+
+
+@inline
+def _relu(x: Any) -> Any:
+    return max(x, float32(0))
+
+
+ACTIVATIONS: dict[Activation, Kernel] = {
+    "silu": _activation(silu),
+    "elu+1": _activation(_elu_plus_one),
+    "relu": _activation(_relu),
+}
+
+
+class AddUp(NamedTuple):
+    x: Floats
+    stride: int
+    parts: int
+    size: int
+    residual: Floats
+    """Or null."""
+    out: Floats
+
+
+@Kernel
+def add_up(arguments: Any, start: int, stop: int, _: int) -> None:
+    a = arguments[0]
+    for row in range(start, stop):
+        out = at(a.out, row * a.size)
+        for i in range(a.size):
+            out[i] = float32(0) if is_null(a.residual) else a.residual[row * a.size + i]
+        for part in range(a.parts):
+            x = at(a.x, row * a.stride + part * a.size)
+            for i in range(a.size):
+                out[i] += x[i]
+
+
+class Discretize(NamedTuple):
+    x: Floats
+    stride: int
+    step: Floats
+    step_stride: int
+    bias: Floats
+    rate: Floats
+    least: float
+    most: float
+    heads: int
+    size: int
+    out: Floats
+
+
+@Kernel
+def discretize(arguments: Any, start: int, stop: int, _: int) -> None:
+    a = arguments[0]
+    for row in range(start, stop):
+        x, out = at(a.x, row * a.stride), at(a.out, row * a.heads * (a.size + 1))
+        given, steps = at(a.step, row * a.step_stride), at(out, a.heads * a.size)
+        for head in range(a.heads):
+            step = softplus(given[head] + a.bias[head])
+            steps[head] = min(max(step, float32(a.least)), float32(a.most))
+        for head in range(a.heads):
+            step, source, scaled = steps[head], at(x, head * a.size), at(out, head * a.size)
+            for i in range(a.size):
+                scaled[i] = source[i] * step
+            steps[head] = -a.rate[head] * step
+
+
+class Gate(NamedTuple):
+    y: Floats
+    x: Floats
+    stride: int
+    skip: Floats
+    z: Floats
+    z_stride: int
+    heads: int
+    size: int
+    out: Floats
+
+
+@Kernel
+def gate(arguments: Any, start: int, stop: int, _: int) -> None:
+    a = arguments[0]
+    width = a.heads * a.size
+    for row in range(start, stop):
+        for head in range(a.heads):
+            first, skip = head * a.size, a.skip[head]
+            y, out = at(a.y, row * width + first), at(a.out, row * width + first)
+            x, z = at(a.x, row * a.stride + first), at(a.z, row * a.z_stride + first)
+            for i in range(a.size):
+                out[i] = (y[i] + skip * x[i]) * silu(z[i])

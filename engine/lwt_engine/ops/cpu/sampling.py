@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from numpy import float32, int32
 
 from lwt_engine.ops.cpu.intrinsics import at, float_from_bits
-from lwt_engine.ops.cpu.jit import Counts, Flags, Floats, Indices, inline, kernel
+from lwt_engine.ops.cpu.jit import Counts, Flags, Floats, Indices, Kernel, inline
 from lwt_engine.ops.cpu.scalar import exp
 from lwt_engine.ops.interface import NOT_FINITE
 
@@ -138,7 +138,7 @@ def _choose(a: Sample, row: int, slot: int) -> int:
     return _draw(weights, a.vocab, max(least, a.min_p[slot]), a.draws[row])
 
 
-@kernel(Sample)
+@Kernel
 def sample(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for row in range(start, stop):

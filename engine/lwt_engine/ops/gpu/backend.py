@@ -8,10 +8,19 @@ from triton import cdiv, next_power_of_2
 
 from lwt_engine.ops.arena import Arena
 from lwt_engine.ops.gpu import experts as routed
-from lwt_engine.ops.gpu import matmul, recurrence, sampling
+from lwt_engine.ops.gpu import matmul, recurrence, rowwise, sampling, windows
 from lwt_engine.ops.gpu.program import EXACT_ROWS, Bucket, Program, RecordedStage
 from lwt_engine.ops.gpu.tiles import SMALL, choose_tile
-from lwt_engine.ops.interface import Experts, Norm, Packing, SamplerState, Stage, grid_strides
+from lwt_engine.ops.interface import (
+    Activation,
+    Experts,
+    Norm,
+    Packing,
+    SamplerState,
+    Stage,
+    TimeSteps,
+    grid_strides,
+)
 
 _LEAST_DOT = 16
 _STEP_ELEMENTS = 4096
@@ -19,6 +28,9 @@ _SCAN = {"BAND": 16, "VALUES": 32, "CHUNK": 16, "num_warps": 4}
 _SCAN_LANES = 8
 _ANY_LENGTH = 1 << 30
 _SAMPLE_BLOCK = 8192
+_ROWWISE_BLOCK = 512
+_CONVOLVED_CHANNELS = 64
+_CONVOLVED_TOKENS = 32
 
 
 class GpuOps:
@@ -39,8 +51,8 @@ class GpuOps:
         del self._stage, self._arena
         return program
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, torch.float16).contiguous()
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return weight.to(self.device, dtype or torch.float16).contiguous()
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
         return self.take_rows(table, tokens)
@@ -71,6 +83,50 @@ class GpuOps:
             tile = choose_tile(bucket, weight.shape)
             grid = tile.grid(bucket.rows, outputs)
             bucket.add(matmul.linear, grid, *buffers, *sizes, **tile._asdict())
+        return out
+
+    def normalize(self, x: Tensor, norm: Norm, size: int) -> Tensor:
+        arguments = x, x.stride(0), norm.gain, norm.eps, size
+        return self._map_rows(rowwise.normalize, x.shape, *arguments, run=size)
+
+    def activate(self, x: Tensor, function: Activation) -> Tensor:
+        return self._map_rows(rowwise.activate, x.shape, x, x.stride(0), function)
+
+    def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
+        shape = len(x), x.shape[1] // parts
+        return self._map_rows(rowwise.add_up, shape, x, x.stride(0), parts, residual)
+
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+    ) -> Tensor:
+        out, (width, channels) = self._arena.empty(*x.shape), taps.shape
+        buffers = x, taps, bias, pool, packing.starts, packing.slots, out
+        sizes = x.stride(0), pool.stride(0), width, channels, next_power_of_2(width - 1)
+        tile = 1 if packing.one_token_each else _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
+        for bucket in self._stage.buckets:
+            grid = cdiv(channels, _CONVOLVED_CHANNELS), min(bucket.rows, len(packing.slots))
+            warps = 1 if packing.one_token_each else 4
+            bucket.add(windows.convolve, grid, *buffers, *sizes, *tile, num_warps=warps)
+        return out
+
+    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+        heads, inputs = step.shape[1], (x, x.stride(0), step, step.stride(0))
+        settings = steps.bias, steps.rate, float(steps.least), float(steps.most)
+        shape = len(x), x.shape[1] + heads
+        return self._map_rows(rowwise.discretize, shape, *inputs, *settings, heads)
+
+    def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
+        arguments = y, x, x.stride(0), skip, z, z.stride(0), y.shape[1] // len(skip)
+        return self._map_rows(rowwise.gate, y.shape, *arguments)
+
+    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
+        window, heads, size = pool.shape[2:]
+        out = self._arena.empty(len(q_k_v), heads * size)
+        buffers = q_k_v, pool, packing.starts, packing.slots, packing.positions, out, size**-0.5
+        sizes = pool.stride(0), window, heads * size, size, *map(next_power_of_2, (window, size))
+        for bucket in self._stage.buckets:
+            grid = heads, min(bucket.rows, len(packing.slots))
+            bucket.add(windows.attend, grid, *buffers, *sizes)
         return out
 
     def recurrence(
@@ -114,6 +170,7 @@ class GpuOps:
         lengths = torch.zeros(count, dtype=torch.int32, device=self.device)
         queues = empty(count, capacity, dtype=torch.int32), lengths
         normed, router_block = (norm.gain, norm.eps), next_power_of_2(count)
+        choice = count, active, experts.softmax_over_all
         up = mixed, experts.up, experts.premix_norm.gain, experts.premix_norm.eps
         up_arguments = *up, chosen, shares, *queues, lifted, hidden
 
@@ -123,7 +180,7 @@ class GpuOps:
                 bucket.add(kernel, tile.grid(rows, weight.shape[1]), *arguments, **tile._asdict())
 
             premix = x, experts.router, experts.premix, *normed, chosen, shares, mixed
-            sizes = dim, hidden, count, active, router_block
+            sizes = dim, hidden, *choice, router_block
             add(routed.premix, bucket.rows * active, experts.premix, *premix, *sizes)
             add(routed.up, bucket.rows * active, experts.up, *up_arguments, capacity)
             down = x, lifted, experts.down, chosen, out, dim, hidden, active
@@ -136,7 +193,7 @@ class GpuOps:
                 bucket.add(kernel, grid, *arguments, capacity, **tile._asdict())
 
             route = x, experts.router, *normed, shares, *queues, self._stage.count, capacity
-            sizes = dim, count, active, SMALL.ROWS, max(router_block, _LEAST_DOT), SMALL.DEPTH
+            sizes = dim, *choice, SMALL.ROWS, max(router_block, _LEAST_DOT), SMALL.DEPTH
             bucket.add(
                 routed.route,
                 (cdiv(bucket.rows, SMALL.ROWS),),
@@ -167,3 +224,13 @@ class GpuOps:
         for bucket in self._stage.buckets:
             bucket.add(sampling.sample, (bucket.rows,), *buffers, *sizes, num_warps=16)
         return tokens
+
+    def _map_rows(
+        self, kernel: Any, shape: tuple[int, ...], *arguments: Any, run: int = _ROWWISE_BLOCK
+    ) -> Tensor:
+        """A program writes `run` channels of one row."""
+        out, width = self._arena.empty(*shape), shape[1]
+        common = out, self._stage.count, width, next_power_of_2(min(run, width))
+        for bucket in self._stage.buckets:
+            bucket.add(kernel, (bucket.rows, cdiv(width, run)), *common, *arguments)
+        return out

@@ -23,6 +23,7 @@ def _rank_experts(
     DIM: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
+    OVER_ALL: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
@@ -38,7 +39,9 @@ def _rank_experts(
     for rank in tl.static_range(ACTIVE):
         best = tl.argmax(tl.where(ranks < 0, scores, -float("inf")), 1)
         ranks = tl.where(experts[None, :] == best[:, None], rank, ranks)
-    shares = tl.where(ranks >= 0, tl.exp(scores - tl.max(scores, 1, keep_dims=True)), 0.0)
+    shares = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+    if not OVER_ALL:
+        shares = tl.where(ranks >= 0, shares, 0.0)
     return ranks, shares / tl.sum(shares, 1, keep_dims=True)
 
 
@@ -56,6 +59,7 @@ def route(
     DIM: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
+    OVER_ALL: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -65,7 +69,7 @@ def route(
         return
     rows, live = tile(0, row_count, ROWS)
     ranks, share = _rank_experts(
-        x + rows * DIM, router, gain, eps, DIM, EXPERTS, ACTIVE, BLOCK, DEPTH
+        x + rows * DIM, router, gain, eps, DIM, EXPERTS, ACTIVE, OVER_ALL, BLOCK, DEPTH
     )
     picked, pairs = live[:, None] & (ranks >= 0), rows[:, None] * ACTIVE + ranks
     experts = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
@@ -94,6 +98,7 @@ def premix(
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     ACTIVE: tl.constexpr,
+    OVER_ALL: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -101,7 +106,9 @@ def premix(
 ) -> None:
     pair = tl.program_id(0)
     row = x + (pair // ACTIVE + tl.arange(0, ROWS)) * DIM
-    ranks, share = _rank_experts(row, router, gain, eps, DIM, EXPERTS, ACTIVE, BLOCK, DEPTH)
+    ranks, share = _rank_experts(
+        row, router, gain, eps, DIM, EXPERTS, ACTIVE, OVER_ALL, BLOCK, DEPTH
+    )
     is_mine = ranks == pair % ACTIVE
     expert = tl.sum(tl.where(is_mine, tl.arange(0, BLOCK)[None, :], 0))
     if tl.program_id(1) == 0:

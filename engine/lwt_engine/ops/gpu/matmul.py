@@ -1,4 +1,4 @@
-"""Products of float32 rows with float16 weights, with the norm before them fused in.
+"""Products of float32 rows with weights, with the norm before them fused in.
 
 `ROWS` is 1 or a tile of 16 or more. With 1, the grid has exactly one program for each row.
 With a tile, the grid is that of a bucket, and `count` holds the number of rows that are real.
@@ -16,6 +16,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
     decay = tl.exp(-2 * tl.abs(x))
     magnitude = (1 - decay) / (1 + decay)
     return tl.where(x < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The last term puts back what `1 + small` rounds away, which is all of a short time step."""
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.log(1 + small) + (small - ((1 + small) - 1)) / (1 + small)
 
 
 @triton.jit
@@ -104,9 +111,12 @@ def _tile_product(
         if CHEBYSHEV:
             x = _second_order(x * scale)
         x *= stretch
-        rounded = x.to(tl.float16)
-        y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, y)
-        y = tl.dot(rounded, w, y)
+        if w.dtype == tl.float32:
+            y = tl.dot(x, w, y, input_precision="ieee")
+        else:
+            rounded = x.to(tl.float16)
+            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, y)
+            y = tl.dot(rounded, w, y)
     return y * (1 / stretch), scale
 
 
@@ -169,7 +179,7 @@ def linear(
     if gate_bias is not None:
         is_gate = (columns >= FIRST_GATE)[None, :]
         gate = y + tl.load(gate_bias + columns[None, :] - FIRST_GATE, is_gate, other=0.0)
-        y = tl.where(is_gate, tl.minimum(gate, 0.0) - tl.log(1 + tl.exp(-tl.abs(gate))), y)
+        y = tl.where(is_gate, -softplus(-gate), y)
     tl.store(out + places, y, live[:, None] & present[None, :])
 
 

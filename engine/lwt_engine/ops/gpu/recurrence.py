@@ -18,7 +18,7 @@ def _cell(STRIDES: tl.constexpr, INNER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _span(starts: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+def span(starts: tl.tensor, sequence: tl.tensor) -> tl.tensor:
     return tl.load(starts + sequence).to(tl.int32), tl.load(starts + sequence + 1).to(tl.int32)
 
 
@@ -52,7 +52,7 @@ def step(
 ) -> None:
     """A token at a time, for the sequences of at most `LONGEST` tokens."""
     sequence = tl.program_id(2)
-    first, end = _span(starts, sequence)
+    first, end = span(starts, sequence)
     slot = tl.load(slots + sequence)
     if (end == first) | (end - first > LONGEST):
         return
@@ -129,7 +129,7 @@ def scan(
     q, k = q + _cell(Q, INNER) + keys[None, :] * Q[3], k + _cell(K, INNER) + keys[None, :] * K[3]
     v, log_gate = v + _cell(V, INNER) + values * V[3], log_gate + _cell(GATE, INNER)
     for sequence in range(tl.program_id(2), sequences, tl.num_programs(2)):
-        first, end = _span(starts, sequence)
+        first, end = span(starts, sequence)
         if end - first > LONGER_THAN:
             places = pool + tl.load(slots + sequence) * POOL[0] + _cell(POOL, INNER)
             places += keys[:, None] * VALUE_SIZE + values

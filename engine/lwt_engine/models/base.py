@@ -1,0 +1,78 @@
+"""What every family provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from lwt_engine.config import ModelConfig
+from lwt_engine.ops.interface import Matrix, Norm, Ops, Packing
+
+Config = TypeVar("Config", bound=ModelConfig)
+Shapes = dict[str, tuple[int, ...]]
+ReadTensor = Callable[[str], Tensor]
+
+
+class Model(ABC, Generic[Config, Matrix]):
+    matrix_type: torch.dtype | None = None
+    """Of a family that does not leave it to the back end."""
+    head: Matrix
+    final_norm: Norm | None
+
+    def __init__(self, config: Config, read_tensor: ReadTensor, ops: Ops[Matrix]) -> None:
+        self.config, self.ops = config, ops
+        self._load(Loader(read_tensor, ops, self.matrix_type))
+
+    @staticmethod
+    @abstractmethod
+    def tensor_shapes(config: Config) -> Shapes:
+        """Every tensor of a checkpoint. Matrices are [outputs, inputs]."""
+
+    @staticmethod
+    def stored_names(config: Config, names: Collection[str]) -> tuple[Config, dict[str, str]]:
+        """The config as a checkpoint's tensor names settle it, and what each is called there."""
+        return config, {name: name for name in names}
+
+    @abstractmethod
+    def _load(self, load: "Loader[Matrix]") -> None: ...
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, packing: Packing, pool: Tensor) -> Tensor:
+        """Read packed tokens into `pool` [slots, *state_shape]; return the hidden rows."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.linear(hidden, self.head, self.final_norm)
+
+
+AnyModel = Model[Any, Any]
+
+
+class Loader(Generic[Matrix]):
+    """Hands a checkpoint's tensors to a back end."""
+
+    def __init__(self, read: ReadTensor, ops: Ops[Matrix], dtype: torch.dtype | None) -> None:
+        self._read, self._ops, self._dtype = read, ops, dtype
+
+    def matrix(self, *names: str, dtype: torch.dtype | None = None) -> Matrix:
+        """Several are joined along their outputs."""
+        return self._ops.pack(torch.cat([self._read(n) for n in names]), dtype or self._dtype)
+
+    def floats(self, name: str) -> Tensor:
+        return self._read(name).to(self._ops.device, torch.float32)
+
+    def norm(self, name: str, eps: float) -> Norm:
+        return Norm(self.floats(name), eps)
+
+    def constant(self, value: float, size: int) -> Tensor:
+        return torch.full((size,), float(value), device=self._ops.device)
+
+
+def in_each_layer(prefix: str, layers: int, shapes: Shapes) -> Shapes:
+    """`prefix` has a place for the layer's index."""
+    return {
+        prefix.format(index) + name: shape
+        for index in range(layers)
+        for name, shape in shapes.items()
+    }
