@@ -4,8 +4,9 @@ HIP graphs can replay wrong results with no error, so every bucket runs on chang
 """
 
 import random
+import sys
 from collections.abc import Iterator
-from itertools import accumulate, chain, cycle, islice, pairwise
+from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,10 +54,11 @@ def check_engine(engine: Engine, folder: Path) -> float:
     probes, scheduler = [], engine.scheduler
     texts = _Texts(engine.config.vocab_size)
     usual_budget = scheduler.prefill_budget
+    longest = engine.config.max_context or sys.maxsize
     # In each bucket the first run captures the graph, and the others replay it.
     for turn, fullness in enumerate((0.5, 1, 0)):
-        for budget, lengths in _batches(scheduler.slots, usual_budget, fullness):
-            batch = [texts.request(i, i + turn, length) for i, length in enumerate(lengths)]
+        for budget, lengths in _batches(scheduler.slots, usual_budget, fullness, longest):
+            batch = [texts.request(i, i + turn, min(n, longest)) for i, n in enumerate(lengths)]
             scheduler.prefill_budget = budget
             updates = engine.run(*batch)
             probes += [_probe(request, updates[request.id]) for request in batch]
@@ -88,7 +90,9 @@ class _Texts:
         return Request(request_id, prompt, _REPLY_TOKENS, _SAMPLINGS[variant], _TOP_LOGPROBS, True)
 
 
-def _batches(slots: int, budget: int, fullness: float) -> Iterator[tuple[int, list[int]]]:
+def _batches(
+    slots: int, budget: int, fullness: float, longest: int
+) -> Iterator[tuple[int, list[int]]]:
     """A prefill budget and prompt lengths, to reach each bucket and fill it this far."""
 
     def counts(most: int) -> list[int]:
@@ -99,7 +103,7 @@ def _batches(slots: int, budget: int, fullness: float) -> Iterator[tuple[int, li
         yield budget, [1] * replies
     for rows in counts(slots + budget):
         lengths: list[int] = []
-        for length in islice(cycle(_PROMPT_LENGTHS), slots - 1):
+        for length in islice(cycle(min(n, longest) for n in _PROMPT_LENGTHS), slots - 1):
             if sum(lengths) + length >= min(rows, budget):
                 break
             lengths.append(length)
@@ -134,11 +138,14 @@ def _reference_logprobs(texts: list[tuple[int, ...]], folder: Path) -> list[list
     model, results = load_model(folder, CautiousOps()), []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         batch = texts[first : first + _TEXTS_AT_ONCE]
-        tokens, lengths = torch.tensor([*chain(*batch)]), [len(text) for text in batch]
-        packing = Packing(torch.tensor([0, *accumulate(lengths)]), torch.arange(len(batch)))
+        tokens = torch.tensor([token for text in batch for token in text[:-1]])
+        lengths = [len(text) - 1 for text in batch]
+        starts, slots = torch.tensor([0, *accumulate(lengths)]), torch.arange(len(batch))
+        packing = Packing(starts, slots, positions=torch.cat([torch.arange(n) for n in lengths]))
         hidden = model.forward(tokens, packing, torch.zeros(len(batch), *model.config.state_shape))
-        logprobs = model.logits(hidden).log_softmax(1).gather(1, tokens.roll(-1)[:, None])
-        results += [part[:-1].tolist() for part in logprobs.flatten().split_with_sizes(lengths)]
+        following = torch.tensor([[token] for text in batch for token in text[1:]])
+        logprobs = model.logits(hidden).log_softmax(1).gather(1, following)
+        results += [part.tolist() for part in logprobs.flatten().split_with_sizes(lengths)]
     return results
 
 

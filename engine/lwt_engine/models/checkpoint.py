@@ -50,9 +50,8 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
         config, stored = family.stored_names(config, homes)
         shapes = family.tensor_shapes(config)
         if missing := shapes.keys() - stored.keys():
-            raise ModelError(
-                f"{paths[0] if len(paths) == 1 else folder} lacks the tensor {min(missing)}."
-            )
+            where = paths[0] if len(paths) == 1 else folder
+            raise ModelError(f"{where} lacks the tensor {min(missing)}.")
         if extra := stored.keys() - shapes.keys():
             name = stored[min(extra)]
             raise ModelError(f"{homes[name]} holds {name}, which config.json has no place for.")
