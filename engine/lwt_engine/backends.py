@@ -14,11 +14,13 @@ from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.interface import CPU, Ops
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.sampler import BYTES_A_TOKEN
-from lwt_engine.settings import MOST_SLOTS, NO_SNAPSHOTS, Budgets, ComputePath
+from lwt_engine.settings import MOST_SLOTS, NO_SNAPSHOTS, Budgets, ComputePath, Weights
 
 # A GPU needs long steps to be kept busy, and a few rows cannot hide the host's work on a step.
 GPU_PREFILL_BUDGET = 2048
 GPU_TOKENS_A_SYNC = 8
+
+_TYPES: dict[Weights, torch.dtype] = {"float16": torch.float16, "int8": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -47,26 +49,26 @@ def find_gpu() -> Gpu:
     return Gpu(torch.device("cuda", 0), card.name, architecture.partition(":")[0])
 
 
-def cpu_backend(threads: int | None) -> Backend:
+def cpu_backend(threads: int | None, weights: Weights = "float16") -> Backend:
     # Each back end's libraries are imported only for it: a machine may have just one's.
     import joblib
 
     from lwt_engine.ops.cpu.backend import CpuOps
 
     # joblib's count respects affinity and a container's CPU quota.
-    ops = CpuOps(threads or joblib.cpu_count(only_physical_cores=True))
+    ops = CpuOps(threads or joblib.cpu_count(only_physical_cores=True), _TYPES[weights])
     torch.set_num_threads(ops.threads)
     return Backend("cpu", ops, f"cpu, {ops.threads} thread{'s' if ops.threads > 1 else ''}")
 
 
-def gpu_backend(gpu: Gpu, path: ComputePath) -> Backend:
+def gpu_backend(gpu: Gpu, path: ComputePath, weights: Weights = "float16") -> Backend:
     description = f"{gpu.name}, {gpu.architecture}"
     if path == "torch":
-        return Backend(path, ReferenceOps(gpu.device), description)
+        return Backend(path, ReferenceOps(gpu.device, _TYPES[weights]), description)
 
     from lwt_engine.ops.gpu.backend import GpuOps
 
-    ops = GpuOps(gpu.device, graphs=path == "graphs")
+    ops = GpuOps(gpu.device, path == "graphs", _TYPES[weights])
     return Backend(path, ops, description, GPU_PREFILL_BUDGET, GPU_TOKENS_A_SYNC)
 
 

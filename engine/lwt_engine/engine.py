@@ -28,7 +28,7 @@ class Engine:
         cache: Budgets = NO_SNAPSHOTS,
     ) -> None:
         """A batch of fewer replies than `tokens_a_sync` takes several steps in one `step`."""
-        self.config = model.config
+        self.config, self.weights = model.config, model.ops.weights
         self.scheduler = Scheduler(slots, prefill_budget)
         self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_a_sync))
         self._sampler = self.runner.sampler

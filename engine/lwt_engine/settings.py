@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 Device = Literal["auto", "gpu", "cpu"]
 
+Weights = Literal["float16", "int8"]
+
 ComputePath = Literal["graphs", "kernels", "torch", "cpu"]
 """The Triton kernels as graphs, or launched one by one; plain torch on the GPU; the CPU kernels."""
 

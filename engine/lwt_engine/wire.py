@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from lwt_engine.messages import Request, Update
-from lwt_engine.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device
+from lwt_engine.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, Weights
 
 LENGTH = struct.Struct("<I")
 
@@ -21,6 +21,7 @@ class Load(Struct, tag=True):
     slots: int | None
     threads: int | None
     cache: Budgets = NO_SNAPSHOTS
+    weights: Weights = "float16"
     path: ComputePath = "cpu"
     """With `device` "auto", a machine that has no GPU takes the CPU whatever this is."""
 

@@ -104,7 +104,9 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
         connection.sendall(wire.frame(wire.Advice(remedies)))
     try:
         backend = (
-            backends.gpu_backend(gpu, load.path) if gpu else backends.cpu_backend(load.threads)
+            backends.gpu_backend(gpu, load.path, load.weights)
+            if gpu
+            else backends.cpu_backend(load.threads, load.weights)
         )
         engines = [_start(Path(folder), backend, load) for folder in load.folders]
     except ModelError as error:
@@ -114,7 +116,7 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
             raise
         return wire.PathFailed(backends.explain(error)), []
     slots = [engine.scheduler.slots for engine in engines]
-    weights = [fingerprint(Path(folder)) for folder in load.folders]
+    weights = [fingerprint(Path(folder), backend.ops.weights) for folder in load.folders]
     return wire.Loaded(backend.description, backend.path, slots, weights, no_gpu), engines
 
 

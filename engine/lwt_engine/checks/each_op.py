@@ -42,10 +42,11 @@ def op_errors(ops: Ops[Any], config: ModelConfig, row_counts: tuple[int, ...]) -
     errors: dict[str, float] = {}
     config = msgspec.structs.replace(config, layers=1)
     weights = {name: weight.half().float() for name, weight in untrained_weights(config).items()}
+    reference = CautiousOps(weights=ops.weights)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for name, rows, arguments in (c for n in row_counts for c in _cases(config, weights, n)):
-            actual, expected = (_outcome(o, name, rows, arguments) for o in (ops, CautiousOps()))
+            actual, expected = (_outcome(o, name, rows, arguments) for o in (ops, reference))
             size = max(1, float(expected.nan_to_num().square().mean().sqrt()))
             errors[name] = max(errors.get(name, 0), largest_error(actual, expected) / size)
     return errors

@@ -13,10 +13,6 @@ _NEAR_TIE = 1e-3
 class CautiousOps(ReferenceOps):
     """Where two experts nearly tie, either is right, so all that follows from the choice is NaN."""
 
-    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Rounded as the kernels' weights are, which is no fault of theirs."""
-        return super().pack(weight.to(dtype or torch.float16))
-
     def route(self, scores: Tensor, experts: Experts[Tensor]) -> tuple[Tensor, Tensor]:
         chosen, weights = super().route(scores, experts)
         if (active := experts.active) < scores.shape[1]:

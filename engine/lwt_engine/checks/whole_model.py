@@ -16,6 +16,7 @@ from lwt_engine.checks.near_ties import CautiousOps, largest_error
 from lwt_engine.engine import Engine
 from lwt_engine.errors import MismatchError
 from lwt_engine.messages import Request, Sampling, Score, Update
+from lwt_engine.models.base import AnyModel
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.gpu.program import bucket_sizes
 from lwt_engine.ops.interface import CPU, Packing
@@ -63,7 +64,7 @@ def check_engine(engine: Engine, folder: Path) -> float:
             updates = engine.run(*batch)
             probes += [_probe(request, updates[request.id]) for request in batch]
     scheduler.prefill_budget = usual_budget
-    error = _logprob_error(probes, folder)
+    error = _logprob_error(probes, load_model(folder, CautiousOps(weights=engine.weights)))
     if error > TOLERANCE:
         raise MismatchError(f"Log-probabilities differ from the reference's by up to {error:.2g}.")
     # Rounding can move a draw across a boundary, once in some 100,000 tokens.
@@ -121,10 +122,10 @@ def _probe(request: Request, updates: list[Update]) -> _Probe:
     return _Probe(request, [score for update in updates for score in update.prompt_scores], reply)
 
 
-def _logprob_error(probes: list[_Probe], folder: Path) -> float:
+def _logprob_error(probes: list[_Probe], model: AnyModel) -> float:
     """The reference reads each prompt and reply as one text, and scores it."""
     texts = list(dict.fromkeys(probe.text for probe in probes))
-    reference = dict(zip(texts, _reference_logprobs(texts, folder), strict=True))
+    reference = dict(zip(texts, _reference_logprobs(texts, model), strict=True))
     actual, expected = [], []
     for probe in probes:
         expected += reference[probe.text]
@@ -133,9 +134,9 @@ def _logprob_error(probes: list[_Probe], folder: Path) -> float:
     return largest_error(torch.tensor(actual), torch.tensor(expected))
 
 
-def _reference_logprobs(texts: list[tuple[int, ...]], folder: Path) -> list[list[float]]:
+def _reference_logprobs(texts: list[tuple[int, ...]], model: AnyModel) -> list[list[float]]:
     """Not through an engine, which would refuse the NaN that follows a near tie."""
-    model, results = load_model(folder, CautiousOps()), []
+    results = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         batch = texts[first : first + _TEXTS_AT_ONCE]
         tokens = torch.tensor([token for text in batch for token in text[:-1]])

@@ -58,7 +58,7 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
         return family(config, read_tensor, ops)
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, weights: torch.dtype = torch.float16) -> str:
     """Of all that a state depends on. Stores and exports hold it, so it must stay as it is.
 
     A key at its default is left out, so that a new key changes no model's fingerprint.
@@ -73,7 +73,7 @@ def fingerprint(folder: Path) -> str:
     for path in weight_files(folder):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
-    precision = _name(FAMILIES[config.model_type].matrix_type or torch.float16)
+    precision = _name(FAMILIES[config.model_type].matrix_type or weights)
     digest.update(msgspec.json.encode(wiring | {"precision": precision}, order="sorted"))
     return digest.hexdigest()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lwt_engine.ops.int8 import quantize
 from lwt_engine.ops.interface import (
     CPU,
     NOT_FINITE,
@@ -31,10 +32,15 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 class ReferenceOps:
-    def __init__(self, device: torch.device = CPU) -> None:
-        self.device = device
+    def __init__(self, device: torch.device = CPU, weights: torch.dtype = torch.float32) -> None:
+        self.device, self.weights = device, weights
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if (dtype := dtype or self.weights) == torch.int8:
+            integers, scales = quantize(weight)
+            weight = integers * scales[..., None]
+        elif self.weights != torch.float32:
+            weight = weight.to(dtype)
         return weight.to(self.device, torch.float32)
 
     def embed(self, tokens: Tensor, table: Tensor) -> Tensor:

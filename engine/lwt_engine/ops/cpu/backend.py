@@ -7,9 +7,10 @@ import numba
 import torch
 from torch import Tensor
 
-from lwt_engine.ops.cpu import attention, convolution, matmul, recurrence, rowwise, sampling
+from lwt_engine.ops.cpu import attention, convolution, matmul, panels, recurrence, rowwise, sampling
 from lwt_engine.ops.cpu import experts as routed
-from lwt_engine.ops.cpu.matmul import Panels
+from lwt_engine.ops.cpu.integers import BLOCK, BLOCK_WORDS
+from lwt_engine.ops.cpu.panels import Panels
 from lwt_engine.ops.cpu.program import ALL_ROWS, Program
 from lwt_engine.ops.cpu.sequences import Sequences
 from lwt_engine.ops.interface import (
@@ -36,7 +37,8 @@ class CpuOps:
     _program: Program
     """Exists only inside `prepare`."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, weights: torch.dtype = torch.float16) -> None:
+        self.weights = weights
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
 
@@ -49,11 +51,12 @@ class CpuOps:
         return program
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Panels:
-        return Panels.pack(weight, dtype or torch.float16)
+        return Panels.pack(weight, dtype or self.weights)
 
     def embed(self, tokens: Tensor, table: Panels) -> Tensor:
         out = self._program.empty(len(tokens), table.inputs)
-        self._program.add(matmul.embed, matmul.Embed(tokens, table.data, table.inputs, out), 1)
+        arguments = panels.Embed(tokens, table.data, table.scales, table.depth, table.inputs, out)
+        self._program.add(panels.embed, arguments, 1)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -70,9 +73,8 @@ class CpuOps:
         residual: Tensor | None = None,
         gate_bias: Tensor | None = None,
     ) -> Tensor:
-        normed = x if norm is None else self.normalize(x, norm, x.shape[1])
-        product = self._product(normed, weight, residual)
-        self._program.add(matmul.linear, product, _MATMUL_ROWS, weight.count)
+        product = self._product(x, weight, norm, residual)
+        self._program.add(matmul.linear, product, _MATMUL_ROWS, weight.count, weight.data)
         out: Tensor = product.out
         if gate_bias is not None:
             size = len(gate_bias)
@@ -179,9 +181,10 @@ class CpuOps:
 
         def grouped_linear(sorted_rows: Tensor, weight: Panels) -> Tensor:
             shares = max(active, min(count, self.threads))
-            arguments = routed.GroupedProduct(routing, self._product(sorted_rows, weight), shares)
+            product = self._product(sorted_rows, weight, rows_a_token=active)
+            arguments = routed.GroupedProduct(routing, product, shares)
             add(routed.grouped_linear, arguments, ALL_ROWS, shares * weight.count)
-            result: Tensor = arguments.product.out
+            result: Tensor = product.out
             return result
 
         h = self.normalize(x, norm, dim)
@@ -209,13 +212,28 @@ class CpuOps:
         self._program.add(sampling.sample, arguments, 1)
         return tokens
 
-    def _product(self, x: Tensor, weight: Panels, residual: Tensor | None = None) -> matmul.Product:
+    def _product(
+        self,
+        x: Tensor,
+        weight: Panels,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        rows_a_token: int = 1,
+    ) -> matmul.Product:
         if residual is not None and not residual.is_contiguous():
             raise TypeError("A residual must be dense.")
+        if weight.scales is not None:
+            words = weight.depth // BLOCK * BLOCK_WORDS
+            blocks = self._program.empty(len(x), words, dtype=torch.int32)
+            gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
+            rounding = matmul.RoundRows(x, x.stride(0), gain, eps, x.shape[1], rows_a_token, blocks)
+            self._program.add(matmul.round_rows, rounding, _ROWWISE_ROWS)
+            x = blocks
+        elif norm is not None:
+            x = self.normalize(x, norm, x.shape[1])
         out = self._program.empty(len(x), weight.outputs)
-        return matmul.Product(
-            x, x.stride(0), weight.data, weight.inputs, weight.outputs, residual, out
-        )
+        matrix = weight.data, weight.scales, weight.depth, weight.outputs
+        return matmul.Product(x, x.stride(0), *matrix, residual, out)
 
 
 def _grid(x: Tensor) -> recurrence.Grid:

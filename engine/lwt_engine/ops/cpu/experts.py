@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from numpy import float32
 
-from lwt_engine.ops.cpu.intrinsics import WIDTH, at
+from lwt_engine.ops.cpu.intrinsics import at
 from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, inline
 from lwt_engine.ops.cpu.matmul import Product, multiply_panel
 from lwt_engine.ops.cpu.scalar import inverse_rms, tanh
+from lwt_engine.ops.cpu.target import WIDTH
 
 
 class Routing(NamedTuple):

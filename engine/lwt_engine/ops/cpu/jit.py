@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float16: types.uint16,
+    torch.int8: types.int8,
     torch.int64: types.int64,
     torch.int32: types.int32,
     torch.bool: types.uint8,
@@ -26,7 +27,7 @@ _ELEMENTS = {
 # A tensor where a call is recorded, and a bare pointer inside the kernel. Where several types
 # are listed, the kernel is compiled for each that it meets.
 Floats = Annotated[Any, torch.float32]
-Weights = Annotated[Any, torch.float16, torch.float32]
+Weights = Annotated[Any, torch.float16, torch.float32, torch.int8]
 Indices = Annotated[Any, torch.int64]
 Counts = Annotated[Any, torch.int32]
 Flags = Annotated[Any, torch.bool]

@@ -1,23 +1,30 @@
 """A recorded list of kernel calls, and the threads that replay it.
 
-A whole step is one parallel region. Threads claim grid cells one at a time and wait for cells,
-never for each other, so a thread that the system runs late does not hold up the rest.
+A whole step is one parallel region. Each thread has its own run of a call's cells, so that it
+streams through memory, and then helps with the others'. Threads wait for cells, never for each
+other, so one that the system runs late does not hold up the rest.
 """
 
 from typing import Any
 
 import numba
 import numpy as np
+from torch import Tensor
 
 from lwt_engine.ops.arena import Arena
-from lwt_engine.ops.cpu.intrinsics import CACHE_LINE, acquire, call_kernel, increment
+from lwt_engine.ops.cpu.intrinsics import acquire, call_kernel, fetch_add, prefetch_for_later
 from lwt_engine.ops.cpu.jit import Kernel, inline
+from lwt_engine.ops.cpu.target import CACHE_LINE
 from lwt_engine.ops.interface import CPU
 
 ALL_ROWS = 1 << 30
 
 _SPINS_BEFORE_YIELD = 4096
 _COUNTER_STRIDE = CACHE_LINE // 8
+# Of a second-level cache, for weights that a thread fetches while it waits.
+_MOST_FETCHED_BYTES = 256 << 10
+_LINES_A_SPIN = 4
+_NEXT_WEIGHTS = 5
 _sched_yield = numba.types.ExternalFunction("sched_yield", numba.int32())
 
 
@@ -25,23 +32,39 @@ class Program:
     def __init__(self, threads: int) -> None:
         self.empty = Arena(CPU).empty
         self._threads = threads
-        self._calls = np.empty((0, 5), np.int64)
+        self._calls = np.empty((0, 7), np.int64)
         self._counters = np.empty(0, np.int64)
+        self._last_to_read = 0
         self._most_rows: list[int] = []
         self._keep_alive: list[object] = []
 
     def begin_stage(self, most_rows: int) -> None:
         self._most_rows.append(most_rows)
 
-    def add(self, kernel: Kernel, arguments: Any, block_rows: int, columns: int = 1) -> None:
-        """Record a call. Only addresses are kept: its tensors must outlive the program."""
+    def add(
+        self,
+        kernel: Kernel,
+        arguments: Any,
+        block_rows: int,
+        columns: int = 1,
+        weights: Tensor | None = None,
+    ) -> None:
+        """Record a call. Only addresses are kept: its tensors must outlive the program.
+
+        `weights` are what its columns read, in order.
+        """
+        if weights is not None:
+            self._calls[self._last_to_read :, _NEXT_WEIGHTS:] = weights.data_ptr(), weights.nbytes
+            self._last_to_read = len(self._calls)
         address, struct = kernel.bind(arguments)
         packed = np.frombuffer(struct, np.int64)
         self._keep_alive.append(packed)
         stage = len(self._most_rows) - 1
-        call = address, packed.ctypes.data, stage, block_rows, columns
+        call = address, packed.ctypes.data, stage, block_rows, columns, 0, 0
         self._calls = np.vstack([self._calls, call])
-        self._counters = np.empty(2 * _COUNTER_STRIDE * len(self._calls), np.int64)
+        self._counters = np.empty(
+            (self._threads + 1) * _COUNTER_STRIDE * len(self._calls), np.int64
+        )
 
     def __call__(self, *row_counts: int) -> None:
         if any(rows > most for rows, most in zip(row_counts, self._most_rows, strict=True)):
@@ -51,27 +74,45 @@ class Program:
 
 
 @inline
-def _take_part(calls: Any, row_counts: Any, counters: Any) -> None:
+def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads: int) -> None:
+    fetched = 0
     for index in range(len(calls)):
-        address, arguments, stage, block_rows, columns = calls[index]
+        address, arguments, stage, block_rows, columns, next_weights, size = calls[index]
         rows = row_counts[stage]
         blocks = (rows + block_rows - 1) // block_rows
         cells = blocks * columns
-        claimed, finished = 2 * index * _COUNTER_STRIDE, (2 * index + 1) * _COUNTER_STRIDE
-        cell = increment(counters, claimed)
-        while cell < cells:
-            start = cell // columns * block_rows
-            call_kernel(address, arguments, start, min(start + block_rows, rows), cell % columns)
-            increment(counters, finished)
-            cell = increment(counters, claimed)
-        spins = 0
+        finished = index * (threads + 1) * _COUNTER_STRIDE
+        for turn in range(threads):
+            if turn and acquire(counters, finished) == cells:
+                break
+            owner, done = (thread + turn) % threads, 0
+            claimed = finished + (1 + owner) * _COUNTER_STRIDE
+            first, end = -(-cells * owner // threads), -(-cells * (owner + 1) // threads)
+            while first + acquire(counters, claimed) < end:
+                cell = first + fetch_add(counters, claimed, 1)
+                if cell < end:
+                    block, column = divmod(cell, columns)
+                    start, stop = rows * block // blocks, rows * (block + 1) // blocks
+                    call_kernel(address, arguments, start, stop, column)
+                    done += 1
+            if done:
+                fetch_add(counters, finished, done)
+
+        if index and next_weights != calls[index - 1, _NEXT_WEIGHTS]:
+            fetched = 0
+        share, spins = size // threads, 0
         while acquire(counters, finished) < cells:
-            spins += 1
-            if spins > _SPINS_BEFORE_YIELD:
+            if fetched < min(share, _MOST_FETCHED_BYTES):
+                for _ in range(_LINES_A_SPIN):
+                    prefetch_for_later(next_weights + share * thread + fetched)
+                    fetched += CACHE_LINE
+            elif spins < _SPINS_BEFORE_YIELD:
+                spins += 1
+            else:
                 _sched_yield()
 
 
 @numba.njit(parallel=True, nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def _replay(calls: Any, row_counts: Any, counters: Any, threads: int) -> None:
-    for _ in numba.prange(threads):
-        _take_part(calls, row_counts, counters)
+    for thread in numba.prange(threads):
+        _take_part(calls, row_counts, counters, numba.int64(thread), threads)

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 from numpy import float32
 
-from lwt_engine.ops.cpu.intrinsics import WIDTH, at, fma, load, prefetch, splat, store
+from lwt_engine.ops.cpu.intrinsics import at, prefetch, stack_floats
 from lwt_engine.ops.cpu.jit import Floats, Kernel, inline
 from lwt_engine.ops.cpu.scalar import exp
 from lwt_engine.ops.cpu.sequences import Sequences, beginning_in
+from lwt_engine.ops.cpu.target import CACHE_LINE, WIDTH
+from lwt_engine.ops.cpu.vectors import fma, load, splat, store
 
 # Added with each update, at no cost, so that a decaying state never becomes subnormal and slow.
 _FLOOR = float32(1e-25)
 _PREFETCH_AHEAD = 1024
+_KEYS_AT_ONCE = 256
 
 
 class Grid(NamedTuple):
@@ -49,30 +52,37 @@ def _cell(grid: Grid, row: int, outer: int, inner: int) -> Floats:
 def _advance(a: Recurrence, state: Floats, token: int, outer: int, inner: int) -> None:
     q, k = _cell(a.q, token, outer, inner), _cell(a.k, token, outer, inner)
     v, y = _cell(a.v, token, outer, inner), _cell(a.y, token, outer, inner)
-    log_gate = _cell(a.log_gate, token, outer, inner)
-    shared_gate, scale = exp(log_gate[0]), float32(a.scale)
-    whole_vectors = a.value_size - a.value_size % WIDTH
+    log_gate, gates = _cell(a.log_gate, token, outer, inner), stack_floats(_KEYS_AT_ONCE)
+    whole_vectors, scale = a.value_size - a.value_size % WIDTH, float32(a.scale)
+    zeros, floor = splat(0, WIDTH), splat(_FLOOR, WIDTH)
+    for j in range(whole_vectors, a.value_size):
+        y[j] = 0
 
-    for j in range(0, whole_vectors, WIDTH):
-        values, sums = load(at(v, j)), splat(0)
-        for i in range(a.key_size):
-            gate = exp(log_gate[i]) if a.log_gate.channel else shared_gate
-            row = at(state, i * a.value_size + j)
-            prefetch(at(row, _PREFETCH_AHEAD))
-            updated = fma(splat(gate), load(row), fma(splat(k[i]), values, splat(_FLOOR)))
-            store(row, updated)
-            sums = fma(splat(q[i]), updated, sums)
-        store(at(y, j), fma(splat(scale), sums, splat(0)))
-
-    if whole_vectors < a.value_size:
-        for j in range(whole_vectors, a.value_size):
-            y[j] = 0
-        for i in range(a.key_size):
-            gate = exp(log_gate[i]) if a.log_gate.channel else shared_gate
-            row, key, query = at(state, i * a.value_size), k[i], q[i] * scale
-            for j in range(whole_vectors, a.value_size):
-                row[j] = element = gate * row[j] + (key * v[j] + _FLOOR)
-                y[j] += query * element
+    for top in range(0, a.key_size, _KEYS_AT_ONCE):
+        keys = min(_KEYS_AT_ONCE, a.key_size - top)
+        if a.log_gate.channel:
+            for i in range(keys):
+                gates[i] = exp(log_gate[top + i])
+        else:
+            gates[0] = exp(log_gate[0])
+        for j in range(0, whole_vectors, WIDTH):
+            values, sums = load(at(v, j), zeros), zeros
+            for i in range(keys):
+                row, gate = at(state, (top + i) * a.value_size + j), gates[i * a.log_gate.channel]
+                for line in range(0, WIDTH, CACHE_LINE // 4):
+                    prefetch(at(row, _PREFETCH_AHEAD + line))
+                written = fma(splat(k[top + i], WIDTH), values, floor)
+                updated = fma(splat(gate, WIDTH), load(row, zeros), written)
+                store(row, updated)
+                sums = fma(splat(q[top + i], WIDTH), updated, sums)
+            store(at(y, j), fma(splat(scale, WIDTH), sums, load(at(y, j), zeros) if top else zeros))
+        if whole_vectors < a.value_size:
+            for i in range(keys):
+                row, gate = at(state, (top + i) * a.value_size), gates[i * a.log_gate.channel]
+                key, query = k[top + i], q[top + i] * scale
+                for j in range(whole_vectors, a.value_size):
+                    row[j] = element = gate * row[j] + (key * v[j] + _FLOOR)
+                    y[j] += query * element
 
 
 @Kernel

@@ -1,6 +1,6 @@
 """`Ops` for a GPU: each op records its launches, for every bucket of the stage being prepared."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from lwt_engine.ops.gpu import experts as routed
 from lwt_engine.ops.gpu import matmul, recurrence, rowwise, sampling, windows
 from lwt_engine.ops.gpu.program import EXACT_ROWS, Bucket, Program, RecordedStage
 from lwt_engine.ops.gpu.tiles import SMALL, choose_tile
+from lwt_engine.ops.int8 import quantize
 from lwt_engine.ops.interface import (
     Activation,
     Experts,
@@ -33,13 +34,25 @@ _CONVOLVED_CHANNELS = 64
 _CONVOLVED_TOKENS = 32
 
 
+class Matrix(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None
+    """Of int8, one for each output."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
 class GpuOps:
     _stage: RecordedStage
     _arena: Arena
     """These exist only inside `prepare`."""
 
-    def __init__(self, device: torch.device, graphs: bool) -> None:
-        self.device = device
+    def __init__(
+        self, device: torch.device, graphs: bool, weights: torch.dtype = torch.float16
+    ) -> None:
+        self.device, self.weights = device, weights
         self._graphs = graphs
 
     def prepare(self, *stages: tuple[Stage, int]) -> Program:
@@ -51,16 +64,18 @@ class GpuOps:
         del self._stage, self._arena
         return program
 
-    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return weight.to(self.device, dtype or torch.float16).contiguous()
-
-    def embed(self, tokens: Tensor, table: Tensor) -> Tensor:
-        return self.take_rows(table, tokens)
+    def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Matrix:
+        if (dtype := dtype or self.weights) == torch.int8:
+            return Matrix(*(part.to(self.device).contiguous() for part in quantize(weight)))
+        return Matrix(weight.to(self.device, dtype).contiguous())
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        size = x.shape[1]
-        out = self._arena.empty(len(rows), size)
-        arguments = x, rows, out, self._stage.count, x.stride(0), size, next_power_of_2(size)
+        return self.embed(rows, Matrix(x))
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        size, stride = table.shape[1], table.values.stride(0)
+        out = self._arena.empty(len(tokens), size)
+        arguments = *table, tokens, out, self._stage.count, stride, size, next_power_of_2(size)
         for bucket in self._stage.buckets:
             bucket.add(matmul.take_rows, (bucket.rows,), *arguments)
         return out
@@ -68,7 +83,7 @@ class GpuOps:
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrix,
         norm: Norm | None = None,
         residual: Tensor | None = None,
         gate_bias: Tensor | None = None,
@@ -77,7 +92,7 @@ class GpuOps:
         out = self._arena.empty(len(x), outputs)
         gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
         first_gate = outputs - (0 if gate_bias is None else len(gate_bias))
-        buffers = x, weight, gain, eps, residual, gate_bias, out, self._stage.count
+        buffers = x, *weight, gain, eps, residual, gate_bias, out, self._stage.count
         sizes = x.stride(0), inputs, outputs, first_gate
         for bucket in self._stage.buckets:
             tile = choose_tile(bucket, weight.shape)
@@ -160,7 +175,7 @@ class GpuOps:
                 bucket.add(recurrence.scan, grid, *arguments, LONGER_THAN=longest, **_SCAN)
         return y
 
-    def experts(self, x: Tensor, experts: Experts[Tensor], norm: Norm) -> Tensor:
+    def experts(self, x: Tensor, experts: Experts[Matrix], norm: Norm) -> Tensor:
         dim, (count, hidden, _), active = x.shape[1], experts.premix.shape, experts.active
         empty, capacity, pairs = self._arena.empty, len(x), len(x) * active
         chosen, shares = empty(pairs, dtype=torch.int32), empty(pairs)
@@ -171,28 +186,28 @@ class GpuOps:
         queues = empty(count, capacity, dtype=torch.int32), lengths
         normed, router_block = (norm.gain, norm.eps), next_power_of_2(count)
         choice = count, active, experts.softmax_over_all
-        up = mixed, experts.up, experts.premix_norm.gain, experts.premix_norm.eps
+        up = mixed, *experts.up, experts.premix_norm.gain, experts.premix_norm.eps
         up_arguments = *up, chosen, shares, *queues, lifted, hidden
 
         def by_row(bucket: Bucket) -> None:
-            def add(kernel: Any, rows: int, weight: Tensor, *arguments: Any) -> None:
+            def add(kernel: Any, rows: int, weight: Matrix, *arguments: Any) -> None:
                 tile = choose_tile(bucket, weight.shape)
                 bucket.add(kernel, tile.grid(rows, weight.shape[1]), *arguments, **tile._asdict())
 
-            premix = x, experts.router, experts.premix, *normed, chosen, shares, mixed
+            premix = x, experts.router.values, *experts.premix, *normed, chosen, shares, mixed
             sizes = dim, hidden, *choice, router_block
             add(routed.premix, bucket.rows * active, experts.premix, *premix, *sizes)
             add(routed.up, bucket.rows * active, experts.up, *up_arguments, capacity)
-            down = x, lifted, experts.down, chosen, out, dim, hidden, active
+            down = x, lifted, *experts.down, chosen, out, dim, hidden, active
             add(routed.down_and_add, bucket.rows, experts.down, *down)
 
         def by_expert(bucket: Bucket) -> None:
-            def add(kernel: Any, weight: Tensor, *arguments: Any) -> None:
+            def add(kernel: Any, weight: Matrix, *arguments: Any) -> None:
                 tile = choose_tile(bucket, weight.shape, active)
                 grid = *tile.grid(bucket.rows, weight.shape[1]), count
                 bucket.add(kernel, grid, *arguments, capacity, **tile._asdict())
 
-            route = x, experts.router, *normed, shares, *queues, self._stage.count, capacity
+            route = x, experts.router.values, *normed, shares, *queues, self._stage.count, capacity
             sizes = dim, *choice, SMALL.ROWS, max(router_block, _LEAST_DOT), SMALL.DEPTH
             bucket.add(
                 routed.route,
@@ -201,10 +216,10 @@ class GpuOps:
                 *sizes,
                 num_warps=SMALL.num_warps,
             )
-            premix = x, experts.premix, *normed, *queues, mixed, active, dim, hidden
+            premix = x, *experts.premix, *normed, *queues, mixed, active, dim, hidden
             add(routed.queued_linear, experts.premix, *premix)
             add(routed.up, experts.up, *up_arguments)
-            down = lifted, experts.down, None, 0.0, *queues, outputs, 1, hidden, dim
+            down = lifted, *experts.down, None, 0.0, *queues, outputs, 1, hidden, dim
             add(routed.queued_linear, experts.down, *down)
             add_pairs = x, outputs, lengths, out, self._stage.count, dim, count, active
             bucket.add(

@@ -29,9 +29,7 @@ def _rank_experts(
 ) -> tl.tensor:
     """[rows, BLOCK]: each expert's rank, or -1 if it is not chosen, and its share."""
     experts = tl.arange(0, BLOCK)
-    scores, _ = product(
-        rows, router + tl.minimum(experts, EXPERTS - 1) * DIM, gain, eps, DIM, DEPTH
-    )
+    scores, _ = product(rows, router, None, tl.minimum(experts, EXPERTS - 1), gain, eps, DIM, DEPTH)
     # Even from NaN, the choice must be distinct experts that exist: it becomes addresses.
     scores = tl.where(scores > _LOWEST, scores, _LOWEST)
     scores = tl.where(experts[None, :] < EXPERTS, scores, -float("inf"))
@@ -89,6 +87,7 @@ def premix(
     x: tl.tensor,
     router: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     gain: tl.tensor,
     eps: float,
     chosen: tl.tensor,
@@ -115,7 +114,7 @@ def premix(
         tl.store(chosen + pair, expert)
         tl.store(shares + pair, tl.sum(tl.where(is_mine, share, 0.0)))
     columns, present = tile(1, HIDDEN, COLUMNS)
-    y, _ = product(row, weight + (expert * HIDDEN + columns) * DIM, gain, eps, DIM, DEPTH)
+    y, _ = product(row, weight, scales, expert * HIDDEN + columns, gain, eps, DIM, DEPTH)
     tl.store(mixed + pair * HIDDEN + columns[None, :], y, present[None, :])
 
 
@@ -123,6 +122,7 @@ def premix(
 def queued_linear(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     gain: tl.tensor,
     eps: float,
     queues: tl.tensor,
@@ -142,8 +142,8 @@ def queued_linear(
         return
     pairs, live = _queued(queues, length, capacity, ROWS)
     columns, present = tile(1, OUTPUTS, COLUMNS)
-    weights = weight + (expert * OUTPUTS + columns) * INPUTS
-    y, _ = product(x + pairs // PAIRS_A_ROW * INPUTS, weights, gain, eps, INPUTS, DEPTH)
+    rows, outputs = x + pairs // PAIRS_A_ROW * INPUTS, expert * OUTPUTS + columns
+    y, _ = product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH)
     places = pairs[:, None] * OUTPUTS + columns[None, :]
     tl.store(out + places, y, live[:, None] & present[None, :])
 
@@ -152,6 +152,7 @@ def queued_linear(
 def up(
     mixed: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     gains: tl.tensor,
     eps: float,
     chosen: tl.tensor,
@@ -176,8 +177,10 @@ def up(
             return
         pairs, live = _queued(queues, length, capacity, ROWS)
     columns, present = tile(1, HIDDEN, COLUMNS)
-    weights, gain = weight + (expert * HIDDEN + columns) * HIDDEN, gains + expert * HIDDEN
-    y, scale = product(mixed + pairs * HIDDEN, weights, gain, eps, HIDDEN, DEPTH, True)
+    outputs, gain = expert * HIDDEN + columns, gains + expert * HIDDEN
+    y, scale = product(
+        mixed + pairs * HIDDEN, weight, scales, outputs, gain, eps, HIDDEN, DEPTH, True
+    )
     places = pairs[:, None] * HIDDEN + columns[None, :]
     z = tanh(tl.load(mixed + places) * scale * tl.load(gain + columns)[None, :])
     y *= z * tl.load(shares + pairs)[:, None]
@@ -189,6 +192,7 @@ def down_and_add(
     x: tl.tensor,
     lifted: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     DIM: tl.constexpr,
@@ -203,9 +207,9 @@ def down_and_add(
     total = tl.load(x + row * DIM + columns[None, :])
     for rank in tl.static_range(ACTIVE):
         pair = row * ACTIVE + rank
-        weights = weight + (tl.load(chosen + pair) * DIM + columns) * HIDDEN
+        outputs = tl.load(chosen + pair) * DIM + columns
         inputs = lifted + (pair + tl.arange(0, ROWS)) * HIDDEN
-        y, _ = product(inputs, weights, None, 0.0, HIDDEN, DEPTH)
+        y, _ = product(inputs, weight, scales, outputs, None, 0.0, HIDDEN, DEPTH)
         total += y
     tl.store(out + row * DIM + columns[None, :], total, present[None, :])
 

@@ -34,7 +34,7 @@ def tile(axis: tl.constexpr, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load(rows: tl.tensor, channels: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    return tl.load(rows[:, None] + channels[None, :], channels[None, :] < INPUTS, other=0.0)
+    return tl.load(rows[:, None] + channels[None, :], channels[None, :] < INPUTS, other=0)
 
 
 @triton.jit
@@ -114,33 +114,38 @@ def _tile_product(
         if w.dtype == tl.float32:
             y = tl.dot(x, w, y, input_precision="ieee")
         else:
-            rounded = x.to(tl.float16)
-            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, y)
-            y = tl.dot(rounded, w, y)
+            rounded, halves = x.to(tl.float16), w.to(tl.float16)
+            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), halves, y)
+            y = tl.dot(rounded, halves, y)
     return y * (1 / stretch), scale
 
 
 @triton.jit
 def product(
     rows: tl.tensor,
-    weights: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
     gain: tl.tensor,
     eps: float,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     CHEBYSHEV: tl.constexpr = False,
 ) -> tl.tensor:
-    """Each of `rows` times each of `weights`, both given as pointers to their first elements.
+    """`rows`, given as pointers to their first elements, times these `outputs` of a matrix.
 
     With a `gain` the rows are normed first, and with `CHEBYSHEV` then mapped to `2·tanh² - 1`.
     Also returns each row's inverse RMS, in a shape that broadcasts to the result's.
     """
+    weights = weight + outputs * INPUTS
     if rows.shape[0] == 1:
         y, scale = _row_product(rows, weights, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
     else:
         y, scale = _tile_product(rows, weights, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
     if gain is not None and not CHEBYSHEV:
         y *= scale
+    if scales is not None:
+        y *= tl.load(scales + outputs)[None, :]
     return y, scale
 
 
@@ -153,6 +158,7 @@ def real_rows(count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 def linear(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     gain: tl.tensor,
     eps: float,
     residual: tl.tensor,
@@ -172,7 +178,7 @@ def linear(
         return
     rows, live = tile(0, row_count, ROWS)
     columns, present = tile(1, OUTPUTS, COLUMNS)
-    y, _ = product(x + rows * STRIDE, weight + columns * INPUTS, gain, eps, INPUTS, DEPTH)
+    y, _ = product(x + rows * STRIDE, weight, scales, columns, gain, eps, INPUTS, DEPTH)
     places = rows[:, None] * OUTPUTS + columns[None, :]
     if residual is not None:
         y += tl.load(residual + places)
@@ -186,6 +192,7 @@ def linear(
 @triton.jit
 def take_rows(
     table: tl.tensor,
+    scales: tl.tensor,
     indices: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -196,6 +203,8 @@ def take_rows(
     row = tl.program_id(0)
     if row >= tl.load(count):
         return
-    channels = tl.arange(0, BLOCK)
-    values = tl.load(table + tl.load(indices + row) * STRIDE + channels, channels < SIZE)
-    tl.store(out + row * SIZE + channels, values.to(tl.float32), channels < SIZE)
+    channels, index = tl.arange(0, BLOCK), tl.load(indices + row)
+    values = tl.load(table + index * STRIDE + channels, channels < SIZE).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + index)
+    tl.store(out + row * SIZE + channels, values, channels < SIZE)

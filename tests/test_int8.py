@@ -1,0 +1,101 @@
+"""Weights in 8 bits."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from lwt_engine.backends import gpu_backend
+from lwt_engine.checks.calls import Rows, Weight, call_op
+from lwt_engine.checks.whole_model import check_engine
+from lwt_engine.engine import Engine
+from lwt_engine.models.checkpoint import fingerprint, load_model
+from lwt_engine.ops.cpu.backend import CpuOps
+from lwt_engine.ops.cpu.integers import BLOCK, ROW_PEAK
+from lwt_engine.ops.int8 import quantize
+from lwt_engine.ops.interface import Experts, Norm
+from lwt_engine.ops.reference import ReferenceOps
+from tests.interpreter import some_gpu
+from tests.op_cases import SPARE, noise, row_counts, sizes
+
+pytestmark = pytest.mark.usefixtures("poisoned_buffers")
+
+REFERENCE = ReferenceOps(weights=torch.int8)
+
+
+def matrix(*shape, seed=1):
+    """Its outputs differ in scale."""
+    return Weight(
+        noise(*shape, seed=seed) * noise(*shape[:-1], 1).exp() / shape[-1] ** 0.5, torch.int8
+    )
+
+
+def both(kernels, *call):
+    return (call_op(ops, *call)[0] for ops in (kernels, REFERENCE))
+
+
+def test_a_weight_moves_by_at_most_half_a_step():
+    weight = matrix(3, 9, 70).values
+    weight[1, 2] = 0
+    integers, scales = quantize(weight)
+    steps = weight.abs().amax(-1, keepdim=True) / 127
+    assert ((integers * scales[..., None] - weight).abs() <= 0.5001 * steps).all()
+
+
+@settings(max_examples=25)
+@given(row_counts, sizes, sizes, st.booleans())
+def test_rows_that_need_no_rounding_give_the_reference(kernels, rows, inputs, outputs, extras):
+    x = (ROW_PEAK / 3 * noise(rows + SPARE, inputs)).round().clamp(-ROW_PEAK, ROW_PEAK)
+    x[:, ::BLOCK] = -ROW_PEAK
+    x *= 2.0 ** (torch.arange(inputs) // BLOCK) / ROW_PEAK
+    gain = 0.5 + noise(inputs).abs()
+    rest = (Norm(gain, 1e-5), Rows(noise(rows + SPARE, outputs))) if extras else ()
+    call = "linear", rows, Rows(x / gain if extras else x), matrix(outputs, inputs), *rest
+    assert_close(*both(kernels, *call), atol=5e-5, rtol=2e-5)
+
+
+def test_an_outlier_costs_only_its_own_block_digits(kernels):
+    x, weight = noise(9, 4 * BLOCK), matrix(70, 4 * BLOCK)
+    x[:, 0], weight.values[:, :BLOCK] = 1e4, 0
+    actual, expected = both(kernels, "linear", 9, Rows(x), weight)
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_stays_so(kernels, poison):
+    x = noise(3, 70)
+    x[0], x[1, 66] = 0, poison
+    y, _ = call_op(kernels, "linear", 3, Rows(x), matrix(20, 70))
+    assert y.isfinite().any(1).tolist() == [True, False, True]
+    assert not y[0].any()
+
+
+@pytest.mark.parametrize(("vocab", "size"), [(7, 1), (130, 65)])
+def test_embed(kernels, vocab, size):
+    assert_close(*both(kernels, "embed", vocab, Rows(torch.arange(vocab)), matrix(vocab, size)))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_experts(kernels, rows):
+    router, premix = Weight(noise(5, 72).half(), torch.float16), matrix(5, 40, 72)
+    rest = Norm(torch.ones(5, 40), 1e-5), matrix(5, 40, 40), matrix(5, 72, 40), 2
+    x, experts = noise(rows, 72), Experts(router, premix, *rest)
+    actual, expected = both(kernels, "experts", rows, Rows(x), experts, Norm(noise(72), 1e-5))
+    assert (actual - expected).norm() < 0.03 * (expected - x).norm()
+
+
+def test_a_rows_result_does_not_depend_on_the_rows_beside_it():
+    x, weight, ops = noise(23, 130), matrix(70, 130), CpuOps(2)
+    together, _ = call_op(ops, "linear", 23, Rows(x), weight)
+    for rows in (1, 2, 3):
+        assert torch.equal(call_op(ops, "linear", rows, Rows(x), weight)[0], together[:rows])
+
+
+def test_a_gpu_passes_the_check_at_its_start(micro_folder):
+    model = load_model(micro_folder, gpu_backend(some_gpu(), "graphs", "int8").ops)
+    assert check_engine(Engine(model, 1, 2), micro_folder) < 1e-4
+
+
+def test_states_of_the_two_precisions_are_kept_apart(micro_folder):
+    assert fingerprint(micro_folder, torch.int8) != fingerprint(micro_folder)
