@@ -19,6 +19,7 @@ from lwt_engine.settings import MOST_SLOTS, NO_SNAPSHOTS, Budgets, ComputePath, 
 # A GPU needs long steps to be kept busy, and a few rows cannot hide the host's work on a step.
 GPU_PREFILL_BUDGET = 2048
 GPU_TOKENS_A_SYNC = 8
+GPU_BESIDE_REPLIES = 384
 
 _TYPES: dict[Weights, torch.dtype] = {"float16": torch.float16, "int8": torch.int8}
 
@@ -37,6 +38,8 @@ class Backend:
     description: str
     prefill_budget: int = 256
     tokens_a_sync: int = 1
+    beside_replies: int = 16
+    """Prompt tokens that take about twice as long as one reply's step."""
 
 
 def find_gpu() -> Gpu:
@@ -69,7 +72,9 @@ def gpu_backend(gpu: Gpu, path: ComputePath, weights: Weights = "float16") -> Ba
     from lwt_engine.ops.gpu.backend import GpuOps
 
     ops = GpuOps(gpu.device, path == "graphs", _TYPES[weights])
-    return Backend(path, ops, description, GPU_PREFILL_BUDGET, GPU_TOKENS_A_SYNC)
+    return Backend(
+        path, ops, description, GPU_PREFILL_BUDGET, GPU_TOKENS_A_SYNC, GPU_BESIDE_REPLIES
+    )
 
 
 def start_engine(
@@ -97,7 +102,8 @@ def start_engine(
         raise ModelError(f"{demand}, which exceeds this machine's memory; lower --pool-memory.")
     if backend.path == "cpu":
         cache = cache._replace(gpu=0)
-    return Engine(model, slots, backend.prefill_budget, backend.tokens_a_sync, cache)
+    pace = backend.prefill_budget, backend.tokens_a_sync
+    return Engine(model, slots, *pace, cache, backend.beside_replies)
 
 
 def _mebibytes(size: int) -> str:

@@ -26,10 +26,11 @@ class Engine:
         prefill_budget: int = 256,
         tokens_a_sync: int = 1,
         cache: Budgets = NO_SNAPSHOTS,
+        beside_replies: int | None = None,
     ) -> None:
         """A batch of fewer replies than `tokens_a_sync` takes several steps in one `step`."""
         self.config, self.weights = model.config, model.ops.weights
-        self.scheduler = Scheduler(slots, prefill_budget)
+        self.scheduler = Scheduler(slots, prefill_budget, beside_replies or prefill_budget)
         self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_a_sync))
         self._sampler = self.runner.sampler
         self._resumer = Resumer(self.runner.pool, cache, self.scheduler)

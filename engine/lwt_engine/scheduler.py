@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from lwt_engine.messages import Request
 
+# A reply's token costs about this many of a prompt's, since its state comes from memory.
+_FOR_EACH_OTHER = 3
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -48,7 +51,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     slots: int
     prefill_budget: int
-    """The most prompt tokens that a step reads beside its decodes."""
+    """The most prompt tokens that a step reads."""
+    beside_replies: int
+    """The same while any reply runs, before `_FOR_EACH_OTHER`, so that replies stay smooth."""
     waiting: OrderedDict[int, Request] = field(default_factory=OrderedDict)
     running: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
 
@@ -78,6 +83,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks = []
         budget = self.prefill_budget
+        if any(sequence.generated for sequence in self.running.values()):
+            budget = min(budget, self.beside_replies + _FOR_EACH_OTHER * (len(self.running) - 2))
         for sequence in list(self.running.values()):
             if sequence.generated:
                 chunks.append(Chunk(sequence, 1))

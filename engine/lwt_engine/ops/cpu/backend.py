@@ -180,10 +180,9 @@ class CpuOps:
         )
 
         def grouped_linear(sorted_rows: Tensor, weight: Panels) -> Tensor:
-            shares = max(active, min(count, self.threads))
             product = self._product(sorted_rows, weight, rows_a_token=active)
-            arguments = routed.GroupedProduct(routing, product, shares)
-            add(routed.grouped_linear, arguments, ALL_ROWS, shares * weight.count)
+            product = product._replace(bounds=routing.bounds, matrices=count)
+            add(matmul.linear, product, ALL_ROWS, weight.count, repeats=(active, count))
             result: Tensor = product.out
             return result
 

@@ -10,9 +10,7 @@ from numpy import float32
 
 from lwt_engine.ops.cpu.intrinsics import at
 from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, inline
-from lwt_engine.ops.cpu.matmul import Product, multiply_panel
 from lwt_engine.ops.cpu.scalar import inverse_rms, tanh
-from lwt_engine.ops.cpu.target import WIDTH
 
 
 class Routing(NamedTuple):
@@ -75,26 +73,6 @@ def route(arguments: Any, _start: int, tokens: int, _column: int) -> None:
                 r.places[assignment] = place
                 place += 1
         r.bounds[expert + 1] = place
-
-
-class GroupedProduct(NamedTuple):
-    routing: Routing
-    product: Product
-    shares: int
-
-
-@Kernel
-def grouped_linear(arguments: Any, _start: int, _stop: int, column: int) -> None:
-    """All rows at once. A column is one panel of every `shares`-th expert in use."""
-    a = arguments[0]
-    share, panel = divmod(column, (a.product.outputs + WIDTH - 1) // WIDTH)
-    in_use = 0
-    for expert in range(a.routing.experts):
-        start, stop = a.routing.bounds[expert], a.routing.bounds[expert + 1]
-        if stop > start:
-            if in_use % a.shares == share:
-                multiply_panel(a.product, expert, panel, start, stop)
-            in_use += 1
 
 
 class Chebyshev(NamedTuple):

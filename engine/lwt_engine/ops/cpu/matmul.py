@@ -22,12 +22,22 @@ from lwt_engine.ops.cpu.integers import (
     store_block,
 )
 from lwt_engine.ops.cpu.intrinsics import at, is_null, prefetch, prefetch_for_later, stack_floats
-from lwt_engine.ops.cpu.jit import Counts, Floats, Kernel, Weights, inline
+from lwt_engine.ops.cpu.jit import Counts, Floats, Indices, Kernel, Weights, inline
 from lwt_engine.ops.cpu.scalar import inverse_rms
 from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, WIDTH
-from lwt_engine.ops.cpu.vectors import add, add_outer, lanes_of, load, multiply, splat, store
+from lwt_engine.ops.cpu.vectors import (
+    add,
+    add_outer,
+    lanes_of,
+    load,
+    multiply,
+    splat,
+    store,
+    store_tile,
+)
 
 _TILE_ROWS = 6
+_TILE_FLOATS = _TILE_ROWS * WIDTH
 _PREFETCH_BYTES = 4096
 
 
@@ -43,6 +53,9 @@ class Product(NamedTuple):
     residual: Floats
     """Null, or dense like `out`."""
     out: Floats
+    bounds: Indices = None
+    """Of a stack: matrix `m` takes rows `bounds[m]:bounds[m + 1]`."""
+    matrices: int = 1
 
 
 def _sums(tile: Any, x: Any, stride: int, weights: Any, depth: int, later: Any, pace: int) -> Any:
@@ -90,68 +103,73 @@ def _sums_by_type(
 
 
 @inline
-def _multiply_tile(zeros: Any, a: Product, panel: int, first: int, row: int, turn: Any) -> None:
-    """`panel` counts through the whole stack, and holds the outputs from `first` on."""
-    lanes, size = lanes_of(zeros[0]), a.depth * WIDTH
-    group = 1 if is_null(a.scales) else GROUP
+def _sum_tile(zeros: Any, a: Product, panel: int, row: int, turn: Any, sums: Floats) -> None:
+    """Into the rows of `sums`. `panel` counts through the whole stack."""
+    size, group = a.depth * WIDTH, 1 if is_null(a.scales) else GROUP
     # Each of a panel's tiles fetches a part of the next, which then need not wait for memory.
     index, tiles = turn
     later, pace = at(a.weight, (panel + 1) * size + size * index // tiles), WIDTH // tiles
-    for lane in range(0, min(WIDTH, a.outputs - first), lanes):
-        weights = at(a.weight, panel * size + lane * group)
-        offset = row * a.outputs + first + lane
-        for sums in _sums(zeros, at(a.x, row * a.stride), a.stride, weights, a.depth, later, pace):
-            if not is_null(a.scales):
-                sums = multiply(sums, load(at(a.scales, panel * WIDTH + lane), sums))
-            _write(a, offset, sums, a.outputs - first - lane)
-            offset += a.outputs
+    for lane in range(0, WIDTH, lanes_of(zeros[0])):
+        x, weights = at(a.x, row * a.stride), at(a.weight, panel * size + lane * group)
+        store_tile(at(sums, lane), WIDTH, _sums(zeros, x, a.stride, weights, a.depth, later, pace))
 
 
 @inline
-def _write(a: Product, offset: int, sums: Any, count: int) -> None:
-    if count >= lanes_of(sums):
+def _write(a: Product, sums: Floats, scales: Floats, offset: int, count: int) -> None:
+    values = load(sums, splat(0, WIDTH))
+    if not is_null(a.scales):
+        values = multiply(values, load(scales, values))
+    if count >= WIDTH:
         if not is_null(a.residual):
-            sums = add(sums, load(at(a.residual, offset), sums))
-        store(at(a.out, offset), sums)
+            values = add(values, load(at(a.residual, offset), values))
+        store(at(a.out, offset), values)
     else:
-        floats = stack_floats(WIDTH)
-        store(floats, sums)
-        _write_some(a, offset, floats, count)
+        store(sums, values)
+        for i in range(count):
+            a.out[offset + i] = sums[i] if is_null(a.residual) else sums[i] + a.residual[offset + i]
 
 
 @inline
-def _write_some(a: Product, offset: int, sums: Floats, count: int) -> None:
-    for i in range(count):
-        a.out[offset + i] = sums[i] if is_null(a.residual) else sums[i] + a.residual[offset + i]
-
-
-@inline
-def multiply_panel(a: Product, matrix: int, panel: int, start: int, stop: int) -> None:
-    """Rows `start:stop` times one panel of one matrix of the stack."""
-    place = matrix * ((a.outputs + WIDTH - 1) // WIDTH) + panel
-    first, w, z = panel * WIDTH, splat(0, WIDTH), splat(0, TALL_WIDTH)
+def _multiply_panel(a: Product, panel: int, first_output: int, start: int, stop: int) -> None:
+    w, z, sums = splat(0, WIDTH), splat(0, TALL_WIDTH), stack_floats(_TILE_FLOATS)
     row, tiles = start, (stop - start + _TILE_ROWS - 1) // _TILE_ROWS
     for index in range(tiles):
         # Of near-equal height: a short last one would be bound by loads.
         height, turn = (stop - row) // (tiles - index), (index, tiles)
         if height == 1:
-            _multiply_tile((w,), a, place, first, row, turn)
+            _sum_tile((w,), a, panel, row, turn, sums)
         elif height == 2:
-            _multiply_tile((w, w), a, place, first, row, turn)
+            _sum_tile((w, w), a, panel, row, turn, sums)
         elif height == 3:
-            _multiply_tile((z, z, z), a, place, first, row, turn)
+            _sum_tile((z, z, z), a, panel, row, turn, sums)
         elif height == 4:
-            _multiply_tile((z, z, z, z), a, place, first, row, turn)
+            _sum_tile((z, z, z, z), a, panel, row, turn, sums)
         elif height == 5:
-            _multiply_tile((z, z, z, z, z), a, place, first, row, turn)
+            _sum_tile((z, z, z, z, z), a, panel, row, turn, sums)
         else:
-            _multiply_tile((z, z, z, z, z, z), a, place, first, row, turn)
+            _sum_tile((z, z, z, z, z, z), a, panel, row, turn, sums)
+        for i in range(height):
+            offset, count = (row + i) * a.outputs + first_output, a.outputs - first_output
+            _write(a, at(sums, i * WIDTH), at(a.scales, panel * WIDTH), offset, count)
         row += height
 
 
 @Kernel
-def linear(arguments: Any, start: int, stop: int, panel: int) -> None:
-    multiply_panel(arguments[0], 0, panel, start, stop)
+def linear(arguments: Any, start: int, stop: int, column: int) -> None:
+    """A column is a panel. Of a stack, it is one of the n-th matrix that has any rows."""
+    a = arguments[0]
+    panels = (a.outputs + WIDTH - 1) // WIDTH
+    to_skip, panel = divmod(column, panels)
+    matrix = 0
+    if not is_null(a.bounds):
+        for matrix in range(a.matrices):
+            start, stop = a.bounds[matrix], a.bounds[matrix + 1]
+            to_skip -= stop > start
+            if to_skip < 0:
+                break
+        else:
+            return
+    _multiply_panel(a, matrix * panels + panel, panel * WIDTH, start, stop)
 
 
 class RoundRows(NamedTuple):

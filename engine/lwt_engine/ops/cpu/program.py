@@ -24,7 +24,7 @@ _COUNTER_STRIDE = CACHE_LINE // 8
 # Of a second-level cache, for weights that a thread fetches while it waits.
 _MOST_FETCHED_BYTES = 256 << 10
 _LINES_A_SPIN = 4
-_NEXT_WEIGHTS = 5
+_NEXT_WEIGHTS = 7
 _sched_yield = numba.types.ExternalFunction("sched_yield", numba.int32())
 
 
@@ -32,7 +32,7 @@ class Program:
     def __init__(self, threads: int) -> None:
         self.empty = Arena(CPU).empty
         self._threads = threads
-        self._calls = np.empty((0, 7), np.int64)
+        self._calls = np.empty((0, 9), np.int64)
         self._counters = np.empty(0, np.int64)
         self._last_to_read = 0
         self._most_rows: list[int] = []
@@ -48,10 +48,12 @@ class Program:
         block_rows: int,
         columns: int = 1,
         weights: Tensor | None = None,
+        repeats: tuple[int, int] = (1, 1),
     ) -> None:
         """Record a call. Only addresses are kept: its tensors must outlive the program.
 
-        `weights` are what its columns read, in order.
+        `weights` are what its columns read, in order. The columns are repeated the first of
+        `repeats` times for each row, but at most the second.
         """
         if weights is not None:
             self._calls[self._last_to_read :, _NEXT_WEIGHTS:] = weights.data_ptr(), weights.nbytes
@@ -60,7 +62,7 @@ class Program:
         packed = np.frombuffer(struct, np.int64)
         self._keep_alive.append(packed)
         stage = len(self._most_rows) - 1
-        call = address, packed.ctypes.data, stage, block_rows, columns, 0, 0
+        call = address, packed.ctypes.data, stage, block_rows, columns, *repeats, 0, 0
         self._calls = np.vstack([self._calls, call])
         self._counters = np.empty(
             (self._threads + 1) * _COUNTER_STRIDE * len(self._calls), np.int64
@@ -77,9 +79,10 @@ class Program:
 def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads: int) -> None:
     fetched = 0
     for index in range(len(calls)):
-        address, arguments, stage, block_rows, columns, next_weights, size = calls[index]
+        address, arguments, stage, block_rows, columns, each, most, ahead, size = calls[index]
         rows = row_counts[stage]
         blocks = (rows + block_rows - 1) // block_rows
+        columns *= min(rows * each, most)
         cells = blocks * columns
         finished = index * (threads + 1) * _COUNTER_STRIDE
         for turn in range(threads):
@@ -98,13 +101,13 @@ def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads:
             if done:
                 fetch_add(counters, finished, done)
 
-        if index and next_weights != calls[index - 1, _NEXT_WEIGHTS]:
+        if index and ahead != calls[index - 1, _NEXT_WEIGHTS]:
             fetched = 0
         share, spins = size // threads, 0
         while acquire(counters, finished) < cells:
             if fetched < min(share, _MOST_FETCHED_BYTES):
                 for _ in range(_LINES_A_SPIN):
-                    prefetch_for_later(next_weights + share * thread + fetched)
+                    prefetch_for_later(ahead + share * thread + fetched)
                     fetched += CACHE_LINE
             elif spins < _SPINS_BEFORE_YIELD:
                 spins += 1

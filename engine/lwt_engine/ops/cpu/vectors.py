@@ -147,3 +147,13 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
         emit_store(builder, *values)
 
     return types.void(pointer, value), emit
+
+
+@intrinsic
+def store_tile(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for i in range(tile.count):
+            row = builder.gep(values[0], [builder.mul(values[1], I64(i))])
+            emit_store(builder, row, builder.extract_value(values[2], i))
+
+    return types.void(pointer, types.int64, tile), emit
