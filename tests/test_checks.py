@@ -12,7 +12,8 @@ from lwt_engine.models.untrained import save_untrained
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.runner import Runner
-from lwt_server.catalog import DEFAULT_MODEL, EMBEDDED
+from lwt_server.catalog import DEFAULT_MODEL
+from lwt_server.sources.locate import EMBEDDED
 from tests.support import MICRO
 
 

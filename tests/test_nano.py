@@ -10,7 +10,8 @@ import httpx
 import pytest
 
 from benchmarks.launch import running_server
-from lwt_server.catalog import DEFAULT_MODEL, EMBEDDED
+from lwt_server.catalog import DEFAULT_MODEL
+from lwt_server.sources.locate import EMBEDDED
 from tests.support import complete
 
 EXAMPLES = Path(__file__).parents[1] / "clients" / "examples"

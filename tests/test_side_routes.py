@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 
 from lwt_server import pieces
-from lwt_server.catalog import DEFAULT_MODEL, EMBEDDED
+from lwt_server.catalog import DEFAULT_MODEL
 from lwt_server.errors import ApiError
+from lwt_server.sources.locate import EMBEDDED
 from tests.sessions import checked
 from tests.support import EOS
 

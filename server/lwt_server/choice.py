@@ -38,7 +38,7 @@ class Choice:
         self._characters_shown = 0
         self._index, self.prompt, self._vocabulary = index, prompt, vocabulary
         self._stop_tokens = stop_tokens
-        self._prompt_tokens_scored = 0
+        self._prompt_tokens_scored, self._unechoed = 0, prompt.unechoed
         self._in_prompt, self._in_reply = _Cursor(), _Cursor()
         self._unsent_echo = self._in_reply.advance(prompt.echo)
         self._scanner = StopScanner(prompt.stops)
@@ -48,7 +48,7 @@ class Choice:
         data, finish = b"", update.finish
         if update.token is not None:
             self.sampled.append(update.token)
-            data = self._vocabulary.reply_bytes[update.token]
+            data = self._bytes_at(len(self.sampled) - 1)
             if update.token in self._stop_tokens and self._may_stop:
                 data, finish = b"", "stop"
             if update.score is not None:
@@ -67,17 +67,24 @@ class Choice:
     def _may_stop(self) -> bool:
         return len(self.sampled) > self.prompt.sampling.min_tokens
 
+    def _bytes_at(self, place: int) -> bytes:
+        data = self._vocabulary.reply_bytes[self.sampled[place]]
+        return data if place else data.removeprefix(self.prompt.reply_padding)
+
     def shown(self) -> list[int]:
         """The reply's tokens as the client saw it: without the EOS or stop string that ended it."""
         if not self._stopped:
             return self.sampled[:-1] if self._ended_by_token else self.sampled
         cursor, pieces, whole_tokens, covered = _Cursor(), [], 0, 0
-        for count, token in enumerate(self.sampled, 1):
-            pieces.append(cursor.advance(self._vocabulary.reply_bytes[token]))
+        for place in range(len(self.sampled)):
+            pieces.append(cursor.advance(self._bytes_at(place)))
             if cursor.offset <= self._characters_shown and cursor.is_between_characters:
-                whole_tokens, covered = count, cursor.offset
+                whole_tokens, covered = place + 1, cursor.offset
         rest = "".join(pieces)[covered : self._characters_shown]
-        return self.sampled[:whole_tokens] + self._vocabulary.encode(rest, special_tokens=False)
+        if not whole_tokens:
+            rest = self.prompt.reply_padding.decode() + rest
+        cut = self._vocabulary.encode(rest, special_tokens=False, continues=True)
+        return self.sampled[:whole_tokens] + cut
 
     def _score_prompt(self, scores: list[Score]) -> list[ScoredToken]:
         is_first = not (self._prompt_tokens_scored or self.prompt.context.tokens)
@@ -86,6 +93,8 @@ class Choice:
         for score in unpredicted + scores:
             token = self.prompt.tokens[self._prompt_tokens_scored]
             scored.append(ScoredToken(token, self._in_prompt.offset, score))
-            self._in_prompt.advance(self._vocabulary.spellings[token])
+            spelling = self._vocabulary.spellings[token]
+            self._in_prompt.advance(spelling[self._unechoed :])
+            self._unechoed = max(0, self._unechoed - len(spelling))
             self._prompt_tokens_scored += 1
         return scored

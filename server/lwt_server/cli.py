@@ -45,6 +45,8 @@ def _size_option(variable: str, meaning: str, default: int) -> Any:
 @app.callback()
 def main() -> None:
     """An OpenAI-compatible server for recurrent language models."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("lwt_server").setLevel(logging.INFO)
 
 
 @app.command()
@@ -54,7 +56,8 @@ def serve(
         Argument(
             envvar="LWT_MODELS",
             metavar="MODEL",
-            help="Model folders or names. The first is the default; with none, lwt-nano.",
+            help="Folders, files, names or Hugging Face ids. The first is the default.",
+            show_default="lwt-nano",
         ),
     ] = None,
     host: Annotated[str, Option(envvar="LWT_HOST", help="Address to listen on.")] = "127.0.0.1",
@@ -132,8 +135,6 @@ def serve(
     from lwt_server.sessions.database import Database
     from lwt_server.sessions.service import Sessions
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("lwt_server").setLevel(logging.INFO)
     try:
         origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
         access = Access(api_key or [], [host, *(allow_host or ())], origins)
@@ -156,17 +157,17 @@ def serve(
 @app.command()
 def doctor(
     model: Annotated[
-        str | None, Argument(help="A model folder or name; by default, an untrained LWT-80M.")
+        str | None, Argument(help="A model, as for serve; by default, an untrained LWT-80M.")
     ] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     device: DeviceChoice = "auto",
 ) -> None:
     """Check this machine's GPU, its setup and the kernels, and time them."""
-    from lwt_server.catalog import locate
     from lwt_server.engine_process import describe_exit, engine_environment
+    from lwt_server.sources.locate import locate
 
     try:
-        folder = [locate(model, data_dir)] if model else []
+        folder = [locate(model, data_dir)[0].folder] if model else []
     except EngineError as error:
         raise SystemExit(f"Error: {error}") from None
     command = [sys.executable, "-P", "-m", "lwt_engine.doctor", "--device", device]

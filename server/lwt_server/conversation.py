@@ -1,10 +1,14 @@
-"""Messages as Alpaca sections, tokenized so that each turn extends the tokens of the last."""
+"""Messages as tokens: by the model's chat template, or else as Alpaca sections.
+
+Sections are tokenized so that each turn extends the tokens of the last.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
 
 from lwt_server import alpaca, limits
 from lwt_server.catalog import ServedModel
+from lwt_server.chat_template import Said
 from lwt_server.job import Job
 from lwt_server.prompts import instructed, job_of
 from lwt_server.schema.messages import ChatBody, Message
@@ -18,18 +22,31 @@ def chat_job(body: ChatBody, model: ServedModel, is_first: bool) -> Job:
 
 
 def encode_messages(messages: list[Message], model: ServedModel, is_first: bool) -> list[int]:
-    """Up to the header of the next reply."""
+    """Up to the start of the next reply."""
+    if model.chat_template:
+        return model.chat_template.encode(said_in(messages), is_first)
+    opening = model.vocabulary.opening if is_first else []
+    return opening + encode_sections(messages, model, is_first)
+
+
+def encode_sections(messages: list[Message], model: ServedModel, is_first: bool) -> list[int]:
     tokens: list[int] = []
     for piece in _pieces(messages, is_first):
-        tokens += model.vocabulary.encode(piece, special_tokens=False)
+        tokens += model.vocabulary.encode(piece, special_tokens=False, continues=True)
         limits.check_prompt(len(tokens))
     return tokens
 
 
 def encode_instructions(instructions: str | None, model: ServedModel) -> list[int]:
-    """What goes before a conversation, on its own so that it can be exchanged."""
+    """What goes before the sections, on its own so that it can be exchanged."""
     text = alpaca.tidy(instructions or "").lstrip()
-    return model.vocabulary.encode(text + alpaca.BETWEEN, special_tokens=False) if text else []
+    text += alpaca.BETWEEN if text else ""
+    vocabulary = model.vocabulary
+    return vocabulary.opening + vocabulary.encode(text, special_tokens=False, continues=True)
+
+
+def said_in(messages: list[Message]) -> list[Said]:
+    return [(message["role"], text_of(message)) for message in messages]
 
 
 def text_of(message: Message) -> str:

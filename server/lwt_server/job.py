@@ -27,6 +27,10 @@ class Prompt:
     scored: bool = False
     """Whether logprobs cover the prompt's tokens too."""
     context: Context = field(default_factory=Context)
+    unechoed: int = 0
+    """How many bytes at the start of its tokens the client did not write."""
+    reply_padding: bytes = b""
+    """The template's, and so not shown where a reply begins with it."""
 
 
 @dataclass(frozen=True)

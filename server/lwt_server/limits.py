@@ -36,6 +36,11 @@ def check_session(tokens: int) -> None:
     _check_length(tokens, MOST_SESSION_TOKENS, "one conversation", "session")
 
 
+def check_window(tokens: int, window: int | None, scope: str = "a prompt") -> None:
+    if window is not None:
+        _check_length(tokens, window, scope, "prompt")
+
+
 def check_queue(sequences: int, tokens: int) -> None:
     if sequences > MOST_QUEUED_SEQUENCES or tokens > MOST_QUEUED_TOKENS:
         raise ApiError(429, "The queue is full; try again shortly.", code="rate_limit_exceeded")

@@ -10,8 +10,9 @@ from lwt_server.engine_client import EngineClient
 from lwt_server.errors import ApiError
 from lwt_server.generation import Generation
 from lwt_server.job import Context, Job, Reply
-from lwt_server.offload import offload
+from lwt_server.offload import Result, offload
 from lwt_server.schema.common import GenerationBody
+from lwt_server.schema.completions import CompletionBody
 from lwt_server.sessions.records import Idempotency, Session
 from lwt_server.sessions.turns import Turns
 
@@ -39,11 +40,11 @@ class Pipeline:
     async def _begin(self, caller: Caller, body: GenerationBody, make_job: MakeJob) -> Reply:
         if body.session is None:
             model = self.catalog.find(body.model)
-            job = await offload(lambda: make_job(model, True), work_in(caller, body))
+            job = await prepare(lambda: make_job(model, True), caller, body, model)
             return self.stateless(caller, body, job)
 
         async def turn_job(session: Session, model: ServedModel) -> Job:
-            job = await offload(lambda: make_job(model, not session.length), work_in(caller, body))
+            job = await prepare(lambda: make_job(model, not session.length), caller, body, model)
             _check_turn(body, job, session)
             return job
 
@@ -58,15 +59,24 @@ class Pipeline:
         return Generation(replace(job, prompts=prompts), self.engine)
 
 
-def work_in(caller: Caller, body: GenerationBody) -> int:
-    """For `offload`. Even a short schema can take long to compile."""
-    return caller.body_bytes + (0 if body.output_schema is None else 1 << 16)
+async def prepare(
+    work: Callable[[], Result],
+    caller: Caller,
+    body: GenerationBody,
+    model: ServedModel,
+    history_bytes: int = 0,
+) -> Result:
+    """Even a short schema can take long to compile, and a short chat to render."""
+    items = caller.body_bytes + history_bytes + (0 if body.output_schema is None else 1 << 16)
+    is_rendered = model.chat_template is not None and not isinstance(body, CompletionBody)
+    return await offload(work, items, may_wait=is_rendered)
 
 
 def _check_turn(body: GenerationBody, job: Job, session: Session) -> None:
     salted = chain.seed(session.owner, body.cache_salt)
+    names = None, session.model, job.model.alias
     for is_wrong, param, message in (
-        (body.model not in (None, session.model), "model", f"This session is of {session.model}."),
+        (body.model not in names, "model", f"This session is of {session.model}."),
         (len(job.prompts) > 1, "prompt", "A session takes one prompt at a time."),
         (body.n > 1, "n", "A session takes one reply; fork it for more."),
         (not body.store, "store", "A session's turns are stored; fork it to try one out."),

@@ -35,6 +35,7 @@ def job_of(
     check_ids(body.bias_by_token, model, "logit_bias")
     check_ids(body.stop_token_ids, model, "stop_token_ids")
     limits.check_prompt(sum(len(prompt.tokens) for prompt in prompts))
+    limits.check_window(max(len(prompt.tokens) for prompt in prompts), model.config.max_context)
     limits.check_reply(
         body.n * sum(body.max_tokens + (len(p.tokens) if p.echo else 0) for p in prompts),
         top_logprobs or 0,
@@ -48,11 +49,16 @@ def job_of(
             raise ApiError(400, message, format_param)
         grammar = grammar_for(schema, model.grammars, format_param)
     stop_tokens = frozenset(body.stop_token_ids)
+    if not (body.ignore_eos or grammar):
+        # The engine knows only one.
+        stop_tokens |= model.vocabulary.ends - {model.config.eos_token_id}
     return Job(model, prompts, body.n, body.max_tokens, top_logprobs, grammar, stop_tokens)
 
 
 def instructed(tokens: list[int], body: GenerationBody, model: ServedModel) -> Prompt:
-    """A prompt that ends in the response header."""
+    """A prompt that ends where the assistant's reply begins."""
+    if template := model.chat_template:
+        return Prompt(tokens, body.sampling(), body.stops, reply_padding=template.reply_padding)
     defaults = model.config.sampling
     sampling = body.sampling(defaults.temperature, defaults.repetition_penalty)
     ends_at_headers = not body.ignore_eos and body.output_schema is None
@@ -67,29 +73,34 @@ def _instruction(text: str, body: CompletionBody, model: ServedModel, is_first: 
     else:
         text = alpaca.render(text, body.input)
     text = text if is_first else alpaca.BETWEEN + text
-    return instructed(model.vocabulary.encode(text, special_tokens=False), body, model)
+    tokens = model.vocabulary.encode(text, special_tokens=False, continues=True)
+    return instructed(model.vocabulary.opening + tokens if is_first else tokens, body, model)
 
 
 def _raw(
     prompt: str | list[int], body: CompletionBody, model: ServedModel, is_first: bool
 ) -> Prompt:
     _refuse_input(body, "is raw")
+    vocabulary, added = model.vocabulary, b""
+    opening = vocabulary.opening if is_first and isinstance(prompt, str) else []
     if isinstance(prompt, str):
-        tokens = model.vocabulary.encode(prompt, special_tokens=True)
+        tokens = vocabulary.encode(prompt, special_tokens=True, continues=not is_first)
+        added = vocabulary.added_space if is_first and not prompt.startswith(" ") else b""
     else:
         check_ids(tokens := prompt, model, "prompt")
     if not tokens:
-        return Prompt([model.config.eos_token_id] if is_first else [], body.sampling(), body.stops)
+        start = (opening or [model.config.eos_token_id]) if is_first else []
+        return Prompt(start, body.sampling(), body.stops)
+    tokens = opening + tokens
     if not body.echo:
         return Prompt(tokens, body.sampling(), body.stops)
     scored = body.logprobs is not None
     # A tokenizer may change the text that it reads, and offsets must point into its tokens.
-    echo = (
-        prompt.encode()
-        if isinstance(prompt, str) and not scored
-        else model.vocabulary.spell(tokens)
-    )
-    return Prompt(tokens, body.sampling(), body.stops, echo, scored)
+    spelled = vocabulary.spell(tokens)
+    own = spelled.removeprefix(vocabulary.spell(opening)).removeprefix(added)
+    echo = prompt.encode() if isinstance(prompt, str) and not scored else own
+    unechoed = len(spelled) - len(own)
+    return Prompt(tokens, body.sampling(), body.stops, echo, scored, unechoed=unechoed)
 
 
 def _refuse_input(body: CompletionBody, reason: str) -> None:

@@ -135,7 +135,7 @@ def _stream(reply: Reply, begun: Json) -> Response:
 
 
 def _begun(reply_id: str, created: int, asked: Asked) -> Json:
-    return asked.settings | {
+    return asked.repeated | {
         "id": ID_PREFIX + reply_id,
         "object": "response",
         "created_at": created,

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from lwt_server.catalog import Catalog
-from lwt_server.limits import MOST_PROMPT_TOKENS
+from lwt_server.limits import MOST_PROMPT_TOKENS, check_window
 from lwt_server.offload import offload
 from lwt_server.prompts import check_ids
 from lwt_server.routes.shapes import Json
@@ -17,13 +17,15 @@ def router(catalog: Catalog) -> APIRouter:
 
     @routes.post("/tokenize", responses={200: {"model": replies.Tokens}})
     async def tokenize(body: TokenizeBody) -> Response:
-        vocabulary = catalog.find(body.model).vocabulary
+        model = catalog.find(body.model)
+        vocabulary, window = model.vocabulary, model.config.max_context
 
         def work() -> Response:
-            tokens = vocabulary.encode(body.prompt, special_tokens=True)
-            return json_reply(
-                {"tokens": tokens, "count": len(tokens), "max_model_len": MOST_PROMPT_TOKENS}
-            )
+            opening = vocabulary.opening if body.add_special_tokens else []
+            tokens = opening + vocabulary.encode(body.prompt, special_tokens=True)
+            check_window(len(tokens), window)
+            most = window or MOST_PROMPT_TOKENS
+            return json_reply({"tokens": tokens, "count": len(tokens), "max_model_len": most})
 
         return await offload(work, len(body.prompt))
 
@@ -33,9 +35,8 @@ def router(catalog: Catalog) -> APIRouter:
 
         def work() -> Response:
             check_ids(body.tokens, model, "tokens")
-            return json_reply(
-                {"prompt": model.vocabulary.spell(body.tokens).decode(errors="replace")}
-            )
+            text = model.vocabulary.spell(body.tokens).removeprefix(model.vocabulary.added_space)
+            return json_reply({"prompt": text.decode(errors="replace")})
 
         return await offload(work, len(body.tokens))
 
@@ -43,7 +44,11 @@ def router(catalog: Catalog) -> APIRouter:
     async def tokenizer_info(model: str | None = None) -> Json:
         served = catalog.find(model)
         labels, config = served.vocabulary.labels, served.config
-        eos, bos = labels[config.eos_token_id], labels[config.bos_token_id]
-        return {"eos_token": eos, "bos_token": bos, "pad_token": None, "chat_template": None}
+        return {
+            "eos_token": served.named_tokens.get("eos_token", labels[config.eos_token_id]),
+            "bos_token": served.named_tokens.get("bos_token", labels[config.bos_token_id]),
+            "pad_token": served.named_tokens.get("pad_token"),
+            "chat_template": served.chat_template and served.chat_template.source,
+        }
 
     return routes

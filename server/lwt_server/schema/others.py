@@ -26,6 +26,7 @@ class SessionBody(ForkBody):
 class TokenizeBody(Body):
     model: Text | None = None
     prompt: Text = Field(validation_alias=AliasChoices("prompt", "content"))
+    add_special_tokens: bool = True
 
 
 class DetokenizeBody(Body):

@@ -193,8 +193,8 @@ class Detokenized(TypedDict):
 class TokenizerInfo(TypedDict):
     eos_token: str
     bos_token: str
-    pad_token: None
-    chat_template: None
+    pad_token: str | None
+    chat_template: str | None
 
 
 class Health(TypedDict):

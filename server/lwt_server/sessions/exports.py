@@ -75,6 +75,10 @@ class Export:
             raise invalid("it was made with another tokenizer than this model's")
         if np.frombuffer(self.packed_tokens, "<u4").max(initial=0) >= config.vocab_size:
             raise invalid("it holds token ids that this model lacks")
+        length, window = len(self.packed_tokens) // chain.TOKEN_BYTES, config.max_context
+        # A reply's last token is never read.
+        if window is not None and max(length - 1, self.header.consumed) > window:
+            raise invalid(f"it is longer than this model's maximum context of {window} tokens")
         if self.state is None:
             return
         if self.header.weights != weights:

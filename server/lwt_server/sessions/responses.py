@@ -11,10 +11,11 @@ from sqlalchemy import Connection
 from lwt_engine import chain
 from lwt_server import conversation
 from lwt_server.catalog import ServedModel
+from lwt_server.chat_template import Said
+from lwt_server.conversation import said_in
 from lwt_server.errors import ApiError
 from lwt_server.job import Job, Reply
-from lwt_server.offload import offload
-from lwt_server.pipeline import Caller, Pipeline, work_in
+from lwt_server.pipeline import Caller, Pipeline, prepare
 from lwt_server.prompts import instructed, job_of
 from lwt_server.schema.messages import ResponseBody
 from lwt_server.sessions import log
@@ -25,22 +26,32 @@ from lwt_server.sessions.turns import Turn
 ID_PREFIX = "resp_"
 # A response has one stored reply, whose `request` is its `Asked`.
 _REPLY_KEY = ""
+_EARLIER = "earlier_messages"
 
 
 class Asked(NamedTuple):
     """As JSON, this is part of the store's format."""
 
     settings: dict[str, Any]
-    """The fields that a response object repeats."""
-    messages: Sequence[tuple[str, str]]
+    """The fields that a response object repeats and, under a chat template, `_EARLIER`."""
+    messages: Sequence[Said]
     instruction_tokens: int
     """How many of the log's first tokens are its instructions."""
+
+    @property
+    def repeated(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key != _EARLIER}
 
 
 class Stored(NamedTuple):
     session: Session
     asked: Asked
     reply: StoredReply
+
+    @property
+    def transcript(self) -> list[Said]:
+        (delta,) = self.reply.deltas
+        return [*self.asked.settings[_EARLIER], *self.asked.messages, ("assistant", delta.text)]
 
 
 @dataclass(frozen=True)
@@ -72,24 +83,11 @@ class Responses:
         default_model = previous.session.model if previous else None
         model = self._pipeline.catalog.find(default_model if body.model is None else body.model)
         base = empty_session(caller.owner, None, model, _seed(caller, body, previous))
-        history = b""
-        if previous and _can_go_on(previous, body, base):
-            base = previous.session
-        elif previous:
-            # Instructions are not inherited, and a state cannot unlearn them: read it all anew.
-            history = await self._history(previous, base)
-
-        def make_job() -> tuple[Job, int]:
-            opening = conversation.encode_instructions(body.instructions, model)
-            tokens = conversation.encode_messages(body.messages, model, is_first=not previous)
-            if not base.length:
-                tokens = opening + chain.unpack(history) + tokens
-            job = job_of(body, model, [instructed(tokens, body, model)], body.alternatives, "text")
-            return job, len(opening)
-
-        job, instruction_tokens = await offload(make_job, work_in(caller, body) + len(history))
-        messages = [(message["role"], conversation.text_of(message)) for message in body.messages]
-        asked = Asked(_settings(body, job, model), messages, instruction_tokens)
+        if previous and (_EARLIER in previous.asked.settings) != bool(model.chat_template):
+            message = "The previous response's model has another chat format than this one."
+            raise ApiError(400, message, "previous_response_id")
+        plan = self._by_template if model.chat_template else self._by_sections
+        base, job, asked = await plan(caller, body, model, previous, base)
         if not (body.store or base.length):
             return self._pipeline.stateless(caller, body, job), asked
         key = new_key() if body.store else ""
@@ -104,6 +102,59 @@ class Responses:
             log.RESPONSE_OVERHEAD + len(record.request) + most_tokens * chain.TOKEN_BYTES
         )
         return Turn(self._sessions, session, generation, record), asked
+
+    async def _by_sections(
+        self,
+        caller: Caller,
+        body: ResponseBody,
+        model: ServedModel,
+        previous: Stored | None,
+        base: Session,
+    ) -> tuple[Session, Job, Asked]:
+        history = b""
+        if previous and _shares_states(previous, base) and _same_instructions(previous, body):
+            base = previous.session
+        elif previous:
+            # Instructions are not inherited, and a state cannot unlearn them: read it all anew.
+            history = await self._history(previous, base)
+
+        def plan() -> tuple[Session, Job, Asked]:
+            opening = conversation.encode_instructions(body.instructions, model)
+            tokens = conversation.encode_sections(body.messages, model, is_first=not previous)
+            if not base.length:
+                tokens = opening + chain.unpack(history) + tokens
+            job = _job(tokens, body, model)
+            return base, job, Asked(_settings(body, job), said_in(body.messages), len(opening))
+
+        return await prepare(plan, caller, body, model, len(history))
+
+    async def _by_template(
+        self,
+        caller: Caller,
+        body: ResponseBody,
+        model: ServedModel,
+        previous: Stored | None,
+        base: Session,
+    ) -> tuple[Session, Job, Asked]:
+        """A template may move or rewrite what was said, so it is given all of it each time."""
+        earlier, said, logged = previous.transcript if previous else [], said_in(body.messages), b""
+        if previous and _shares_states(previous, base):
+            logged = await self._sessions.database.read(log.tokens_from, previous.session, 0)
+
+        def plan() -> tuple[Session, Job, Asked]:
+            assert model.chat_template
+            system = [("system", body.instructions)] if body.instructions else []
+            tokens, start = model.chat_template.encode(system + earlier + said, is_first=True), base
+            if (
+                previous
+                and logged
+                and (new := model.vocabulary.after(chain.unpack(logged), tokens))
+            ):
+                tokens, start = new, previous.session
+            job = _job(tokens, body, model)
+            return start, job, Asked(_settings(body, job) | {_EARLIER: earlier}, said, 0)
+
+        return await prepare(plan, caller, body, model, sum(len(text) for _, text in earlier))
 
     async def _history(self, previous: Stored, base: Session) -> bytes:
         if previous.session.tokenizer != base.tokenizer:
@@ -121,19 +172,23 @@ def _seed(caller: Caller, body: ResponseBody, previous: Stored | None) -> bytes:
     return chain.seed(caller.owner, body.cache_salt)
 
 
-def _can_go_on(previous: Stored, body: ResponseBody, base: Session) -> bool:
-    same = (
-        getattr(previous.session, f) == getattr(base, f) for f in ("model", "tokenizer", "seed")
-    )
-    return all(same) and (previous.asked.settings["instructions"] or "") == (
-        body.instructions or ""
-    )
+def _shares_states(previous: Stored, base: Session) -> bool:
+    fields = "model", "tokenizer", "seed"
+    return all(getattr(previous.session, field) == getattr(base, field) for field in fields)
 
 
-def _settings(body: ResponseBody, job: Job, model: ServedModel) -> dict[str, Any]:
+def _same_instructions(previous: Stored, body: ResponseBody) -> bool:
+    return (previous.asked.settings["instructions"] or "") == (body.instructions or "")
+
+
+def _job(tokens: list[int], body: ResponseBody, model: ServedModel) -> Job:
+    return job_of(body, model, [instructed(tokens, body, model)], body.alternatives, "text")
+
+
+def _settings(body: ResponseBody, job: Job) -> dict[str, Any]:
     repeated = {"instructions", "previous_response_id", "metadata", "top_p", "store", "tool_choice"}
     return body.model_dump(include=repeated) | {
-        "model": model.name,
+        "model": job.model.name,
         "temperature": job.prompts[0].sampling.temperature,
         "max_output_tokens": body.max_tokens,
         "text": body.text.model_dump(by_alias=True, exclude_none=True),

@@ -79,7 +79,9 @@ class Turns:
         return Replay(stored.id, stored.created, model, stored.usage, stored.deltas)
 
     async def resume(self, session: Session, job: Job, holder: str) -> Generation:
-        limits.check_session(session.length + len(job.prompts[0].tokens) + job.max_tokens)
+        to_read = session.length + len(job.prompts[0].tokens)
+        limits.check_window(to_read, job.model.config.max_context, "a session and its new prompt")
+        limits.check_session(to_read + job.max_tokens)
         engine, entering = self._sessions.engine, self._entering[job.model.index]
         engine.held_back += 1
         try:
