@@ -30,6 +30,9 @@ services:
       LWT_RESPONSE_DISK:
       LWT_SLOTS:
       LWT_THREADS:
+      HF_ENDPOINT:
+      HF_HUB_OFFLINE:
+      HF_TOKEN:
     ports:
       # Loopback only: there may be no API key.
       - "127.0.0.1:${LWT_PORT:-8000}:8000"

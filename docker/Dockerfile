@@ -39,6 +39,7 @@ ENV HOME=/cache \
     USER=lwt \
     NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
+    HF_HOME=/data/huggingface \
     LWT_DATA_DIR=/data \
     LWT_HOST=0.0.0.0 \
     LWT_PORT=8000

@@ -78,7 +78,7 @@ def test_every_setting_of_the_server_can_reach_it():
 
 def test_everything_that_is_written_lies_on_a_volume():
     mounted = [volume.split(":")[1] for volume in service("rocm")["volumes"]]
-    for name in ("LWT_DATA_DIR", "HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"):
+    for name in ("LWT_DATA_DIR", "HOME", "HF_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"):
         assert any(Path(image_environment()[name]).is_relative_to(folder) for folder in mounted)
     assert f"{image_environment()['LWT_DATA_DIR']}/models" in mounted
 
