@@ -1,3 +1,4 @@
+import json
 import os
 
 import httpx
@@ -10,8 +11,10 @@ from benchmarks.untrained import write_untrained
 from lwt_engine.backends import gpu_backend
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.reference import ReferenceOps
+from tests.families import ALPHABET, TEMPLATES, microgpt_json, write_mamba
 from tests.interpreter import some_gpu
 from tests.op_cases import poisoned_buffers  # noqa: F401
+from tests.sessions import serving
 from tests.support import INSTRUCT, MICRO, SPARE_ROWS, TINY
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -80,6 +83,25 @@ def server(base_folder, instruct_folder):
 @pytest.fixture(scope="session")
 def client(server):
     with httpx.Client(base_url=server.url, timeout=60) as http:
+        yield http
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """A Mamba-2 for each of `TEMPLATES` and one with none, and a microgpt of three layers."""
+    folder = tmp_path_factory.mktemp("families")
+    for name, (make_tokenizer, template) in TEMPLATES.items():
+        write_mamba(folder / name, make_tokenizer, template)
+    write_mamba(folder / "untemplated", TEMPLATES["llama"][0], None)
+    (folder / "deep.json").write_text(json.dumps(microgpt_json(ALPHABET, layers=3)))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def families(family_folder, tmp_path_factory):
+    """A client of a server of those, whose default is the embedded microgpt."""
+    models = "microgpt", *family_folder.iterdir()
+    with serving(tmp_path_factory.mktemp("data"), *models, "--slots", "4") as http:
         yield http
 
 

@@ -14,15 +14,12 @@ from lwt_server.catalog import Catalog
 from lwt_server.choice import Choice
 from lwt_server.conversation import chat_job, encode_messages
 from lwt_server.schema.messages import ChatBody
+from tests.families import say
 from tests.sessions import create, log_of
 from tests.support import EOS, encode, scripted
 
 NANO = Catalog([], Path("none")).find(None)
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def say(role, content):
-    return {"role": role, "content": content}
 
 
 @pytest.fixture(scope="module")
