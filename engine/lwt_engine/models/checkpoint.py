@@ -50,16 +50,15 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
         config, stored = family.stored_names(config, homes)
         shapes = family.tensor_shapes(config)
         if missing := shapes.keys() - stored.keys():
-            raise ModelError(
-                f"{paths[0] if len(paths) == 1 else folder} lacks the tensor {min(missing)}."
-            )
+            where = paths[0] if len(paths) == 1 else folder
+            raise ModelError(f"{where} lacks the tensor {min(missing)}.")
         if extra := stored.keys() - shapes.keys():
             name = stored[min(extra)]
             raise ModelError(f"{homes[name]} holds {name}, which config.json has no place for.")
         return family(config, read_tensor, ops)
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, weights: torch.dtype = torch.float16) -> str:
     """Of all that a state depends on. Stores and exports hold it, so it must stay as it is.
 
     A key at its default is left out, so that a new key changes no model's fingerprint.
@@ -74,7 +73,7 @@ def fingerprint(folder: Path) -> str:
     for path in weight_files(folder):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
-    precision = _name(FAMILIES[config.model_type].matrix_type or torch.float16)
+    precision = _name(FAMILIES[config.model_type].matrix_type or weights)
     digest.update(msgspec.json.encode(wiring | {"precision": precision}, order="sorted"))
     return digest.hexdigest()
 
