@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/runtime.stamp
+bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 bench-sessions: setup
@@ -38,6 +38,10 @@ soak: setup
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX),$(INSTALL) --extra-index-url $(TORCH_INDEX) torch)
 	$(INSTALL) --editable .
+	touch $@
+
+.venv/bench.stamp: .venv/runtime.stamp
+	$(INSTALL) --editable '.[bench]'
 	touch $@
 
 # GPU builds of torch bring their own Triton, which the plain package would overwrite.

@@ -30,6 +30,7 @@ services:
       LWT_RESPONSE_DISK:
       LWT_SLOTS:
       LWT_THREADS:
+      LWT_WEIGHTS:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
       HF_TOKEN:

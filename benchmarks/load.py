@@ -3,50 +3,83 @@
 import asyncio
 import json
 import time
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, cast
 from urllib.parse import urlsplit
 
-from lwt_engine.models.untrained import LWT_80M
+import uvloop
+
 from lwt_engine.timing import new_prompt
 
 Fields = dict[str, Any]
 
+PROMPT_VOCABULARY = 32768
+_STREAMED = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+
+
+@dataclass
+class Stream(asyncio.Protocol):
+    """One request. Its times are `perf_counter`'s."""
+
+    body: Fields
+    delay: float = 0
+    started: float = 0
+    arrivals: list[float] = field(default_factory=list)
+    """Of each piece of the reply that holds an event."""
+
+    @classmethod
+    def of(cls, fields: Fields, prompt_tokens: int, max_tokens: int, delay: float = 0) -> "Stream":
+        prompt = new_prompt(PROMPT_VOCABULARY, prompt_tokens)
+        return cls(_STREAMED | {"prompt": prompt, "max_tokens": max_tokens} | fields, delay)
+
+    @property
+    def to_first_token(self) -> float:
+        return self.arrivals[0] - self.started
+
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+    async def run(self, url: str) -> None:
+        address, body, loop = urlsplit(url), json.dumps(self.body), asyncio.get_running_loop()
+        await asyncio.sleep(self.delay)
+        self._closed, self._tail, self.started = loop.create_future(), b"", time.perf_counter()
+        transport, _ = await loop.create_connection(
+            lambda: self, cast(str, address.hostname), cast(int, address.port)
+        )
+        transport.write(
+            f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        await self._closed
+        if f'"completion_tokens":{self.body["max_tokens"]},'.encode() not in self._tail:
+            raise RuntimeError(f"A stream was cut short: {self._tail!r}")
+
+    def data_received(self, data: bytes) -> None:
+        if b'"text":' in data:
+            self.arrivals.append(time.perf_counter())
+        self._tail = (self._tail + data)[-512:]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set_result(None)
+
+
+def run_all(url: str, streams: list[Stream]) -> float:
+    """At once. Returns the seconds from the first connection to the last event."""
+
+    async def run() -> None:
+        await asyncio.gather(*(stream.run(url) for stream in streams))
+
+    uvloop.run(run())
+    return max(s.arrivals[-1] for s in streams) - min(s.started for s in streams)
+
 
 def seconds_for(url: str, requests: list[Fields], prompt_tokens: int, max_tokens: int) -> float:
     """For all of them at once, each with its own fields and a new prompt."""
-    bodies = [_body(fields, prompt_tokens, max_tokens) for fields in requests]
-
-    async def run() -> float:
-        started = time.perf_counter()
-        await asyncio.gather(*(_stream(url, body, max_tokens) for body in bodies))
-        return time.perf_counter() - started
-
-    return asyncio.run(run())
+    return run_all(url, [Stream.of(fields, prompt_tokens, max_tokens) for fields in requests])
 
 
 def seconds_to_first_token(url: str, fields: Fields, prompt_tokens: int, max_tokens: int) -> float:
-    return asyncio.run(_stream(url, _body(fields, prompt_tokens, max_tokens), max_tokens))
-
-
-def _body(fields: Fields, prompt_tokens: int, max_tokens: int) -> str:
-    prompt = new_prompt(LWT_80M.vocab_size, prompt_tokens)
-    streamed = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    return json.dumps(fields | streamed | {"prompt": prompt, "max_tokens": max_tokens})
-
-
-async def _stream(url: str, body: str, max_tokens: int) -> float:
-    """Read all of it, and return the seconds to its first event."""
-    address, started = urlsplit(url), time.perf_counter()
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    writer.write(
-        f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
-        f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
-    reply = await reader.readuntil(b"data: ")
-    seconds = time.perf_counter() - started
-    while b"data: [DONE]" not in reply[-64:] and (piece := await reader.read(1 << 16)):
-        reply += piece
-    writer.close()
-    if f'"completion_tokens":{max_tokens},'.encode() not in reply:
-        raise RuntimeError(f"A stream was cut short: {reply[-300:]!r}")
-    return seconds
+    run_all(url, [stream := Stream.of(fields, prompt_tokens, max_tokens)])
+    return stream.to_first_token

@@ -1,59 +1,132 @@
-"""Tokens a second at the LWT-80M shape: the server over HTTP beside plain torch, in one run."""
+"""Tokens a second, beside this machine's limits, plain torch and llama.cpp, all in one run."""
 
-import statistics
+import json
+import math
+import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import httpx
 import typer
+from typer import Option
 
-from benchmarks.launch import running_server
-from benchmarks.load import seconds_for
+from benchmarks import report
+from benchmarks.contenders import (
+    ENGINE,
+    HTTP,
+    PEER,
+    PLAIN,
+    Contender,
+    Figures,
+    OverHttp,
+    Worker,
+    over_http,
+    peak_bytes,
+    worker,
+)
+from benchmarks.report import Record
 from benchmarks.untrained import write_untrained
-from lwt_engine.engine import Engine
-from lwt_engine.models.checkpoint import load_model
-from lwt_engine.models.untrained import LWT_80M
-from lwt_engine.ops.reference import ReferenceOps
-from lwt_engine.timing import decode_rate
+from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M
+from lwt_engine.settings import Weights
+from lwt_engine.timing import new_prompt
 
-PROMPT_TOKENS = 16
-REPLY_TOKENS = 256
-BASELINE_STEPS = 32
-PREFILL_TOKENS = 2048
+MODELS = {report.MAMBA: MAMBA2_130M, report.LWT: LWT_80M}
+PRECISIONS: tuple[Weights, ...] = "float16", "int8"
+_SAMPLINGS = {report.SAMPLED: 1.0, report.GREEDY: 0.0}
+# Plain torch reads a prompt a token at a time.
+_LONGEST_PLAIN_PROMPT = 256
+# Short prompts are timed this many tokens' worth of times, being noisier.
+_LEAST_PREFILL_TOKENS = 128
 
-
-def decode_over_http(url: str, streams: int) -> float:
-    """From the first connection to the last event, prompts included."""
-    return streams * REPLY_TOKENS / seconds_for(url, [{}] * streams, PROMPT_TOKENS, REPLY_TOKENS)
-
-
-def prefill_over_http(url: str) -> float:
-    return PREFILL_TOKENS / seconds_for(url, [{}], PREFILL_TOKENS, 1)
+Entrants = dict[tuple[str, str], Contender]
+"""By precision and kind."""
 
 
-def _report(label: str, measure: Callable[[], float], repeats: int) -> float:
-    measure()
-    rates = [measure() for _ in range(repeats)]
-    median = statistics.median(rates)
-    print(f"{label:<28}{median:8.0f} tokens/s  ({min(rates):.0f} to {max(rates):.0f})")
-    return median
+def _enter(stack: ExitStack, model: str, folder: Path) -> Entrants:
+    entrants: Entrants = {}
+    for weights in PRECISIONS:
+        entrants[weights, HTTP] = stack.enter_context(over_http(folder, weights))
+        entrants[weights, ENGINE] = stack.enter_context(worker(ENGINE, folder, weights))
+        if model == report.MAMBA and find_spec("llama_cpp"):
+            from benchmarks.llama import write_gguf
+
+            entrants[weights, PEER] = stack.enter_context(worker(PEER, write_gguf(folder, weights)))
+    if model == report.LWT:
+        entrants["float32", PLAIN] = stack.enter_context(worker(PLAIN, folder))
+    return entrants
 
 
-def main(repeats: Annotated[int, typer.Option(min=1)] = 5) -> None:
-    """Print medians and ranges. Run it on an otherwise idle machine."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = write_untrained(Path(scratch, "lwt-80m"), LWT_80M)
-        baseline = Engine(load_model(folder, ReferenceOps()), slots=32)
-        with running_server(folder) as server:
-            for streams in (1, 4, 32):
-                torch_run = partial(decode_rate, baseline, streams, BASELINE_STEPS)
-                plain = _report(f"{streams} streams, plain torch", torch_run, repeats)
-                http_run = partial(decode_over_http, server.url, streams)
-                ours = _report(f"{streams} streams, over HTTP", http_run, repeats)
-                print(f"{'ratio':<28}{ours / plain:8.1f}")
-            _report("prefill, over HTTP", partial(prefill_over_http, server.url), repeats)
+def _check_same_model(ours: Contender, peer: Contender) -> None:
+    assert isinstance(ours, OverHttp)
+    assert isinstance(peer, Worker)
+    prompt = new_prompt(MAMBA2_130M.vocab_size, 32)
+    body = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 0}
+    (choice,) = httpx.post(f"{ours.url}/v1/completions", json=body).json()["choices"]
+    theirs = peer.call("logprobs", prompt[:-1])[prompt[-1]]
+    if not math.isclose(choice["logprobs"]["token_logprobs"][-1], theirs, abs_tol=0.05):
+        raise SystemExit("llama.cpp does not compute the same model.")
+
+
+def _race(
+    model: str, entrants: Entrants, streams: list[int], prompts: list[int], repeats: int
+) -> list[Record]:
+    """The contenders take turns, so that a drift in the machine's speed falls on all."""
+    records: list[Record] = []
+
+    def time_each(work: str, size: int, run: Callable[[Contender], Figures], *but: str) -> None:
+        print(f"{model}: {work}, {size}", file=sys.stderr)
+        rounds = repeats * (
+            math.ceil(_LEAST_PREFILL_TOKENS / size) if work == report.PREFILL else 1
+        )
+        for _ in range(rounds):
+            for (weights, kind), contender in entrants.items():
+                if kind not in but:
+                    records.append(Record(model, weights, kind, work, size, run(contender)))
+
+    for contender in entrants.values():
+        # This also fills the snapshot cache, and touches the memory of the slots that are used.
+        contender.warm_up(max(streams))
+    for count in streams:
+        for work, temperature in _SAMPLINGS.items():
+            others = (PEER, PLAIN) if work == report.GREEDY else ()
+            time_each(work, count, lambda c: c.decode(count, temperature), *others)  # noqa: B023
+    for length in prompts:
+        too_slow = (PLAIN,) * (length > _LONGEST_PLAIN_PROMPT)
+        time_each(report.PREFILL, length, lambda c: c.prefill(length), *too_slow)  # noqa: B023
+    for (weights, kind), contender in entrants.items():
+        peak: Figures = {"bytes": peak_bytes(contender.pid)}
+        records.append(Record(model, weights, kind, report.MEMORY, max(streams), peak))
+    return records
+
+
+def main(
+    model: Annotated[list[str], Option(help="Repeatable.")] = list(MODELS),  # noqa: B006
+    streams: Annotated[list[int], Option(min=1, max=128, help="Repeatable.")] = [1, 4, 16, 32, 128],  # noqa: B006
+    prompt: Annotated[list[int], Option(min=1, help="Repeatable.")] = [16, 256, 2048, 32768],  # noqa: B006
+    repeats: Annotated[int, Option(min=1)] = 3,
+    out: Annotated[Path, Option(help="For the raw figures and the plot.")] = Path("build/bench"),
+) -> None:
+    """Print medians and ranges as Markdown. Run it on an otherwise idle machine."""
+    if unknown := set(model) - MODELS.keys():
+        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(MODELS)}.")
+    records: list[Record] = []
+    for name in model:
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+            entrants = _enter(stack, name, write_untrained(Path(scratch, name), MODELS[name]))
+            if peer := entrants.get(("float16", PEER)):
+                _check_same_model(entrants["float16", HTTP], peer)
+            machine = stack.enter_context(worker("limits"))
+            records.append(Record(name, "", "", report.LIMITS, 0, machine.call("measure")))
+            records += _race(name, entrants, streams, prompt, repeats)
+            records.append(Record(name, "", "", report.LIMITS, 0, machine.call("measure")))
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "records.json").write_text(json.dumps(records))
+    print(report.markdown(records))
+    report.plot(records, out / "throughput.svg")
 
 
 if __name__ == "__main__":

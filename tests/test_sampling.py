@@ -22,7 +22,7 @@ def sample(ops, logits, sampling, draws, counts=None, banned=()):
     for slot in range(rows):
         sampler.reset(slot, sampling)
         for token in banned:
-            sampler.allow(slot, token, False)
+            sampler.allow(slot, [token], False)
     if counts is not None:
         sampler.state.counts[:] = torch.as_tensor(counts)
     inputs = logits.expand(rows, -1), torch.arange(rows).flip(0), torch.as_tensor(draws)

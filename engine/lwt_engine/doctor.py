@@ -102,7 +102,8 @@ def _time(engine: Engine) -> None:
         f"{streams} stream{'s' * (streams > 1)}": partial(decode_rate, engine, streams, steps)
         for streams, steps in _TIMINGS.items()
     }
-    measures["prefill"] = partial(prefill_rate, engine, _PROMPT_TOKENS)
+    prompt_tokens = min(_PROMPT_TOKENS, engine.config.max_context or _PROMPT_TOKENS)
+    measures["prefill"] = partial(prefill_rate, engine, prompt_tokens)
     for label, measure in measures.items():
         rates = [measure() for _ in range(_REPEATS)]
         _say(label, f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})")

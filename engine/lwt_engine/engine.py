@@ -129,7 +129,8 @@ class Engine:
             yield Update(request.id, finish="length")
             return
         self._sampler.reset(sequence.slot, sampling)
-        self._sampler.allow(sequence.slot, self.config.eos_token_id, not sampling.min_tokens)
+        if sampling.min_tokens:
+            self._sampler.allow(sequence.slot, self.runner.ends, False)
         if request.grammar and (failure := self._constrain(sequence)):
             yield failure
 
@@ -140,6 +141,7 @@ class Engine:
             if self.grammars and request.grammar and token is None:
                 self._matchers[request.id] = self.grammars.start(request.grammar)
             self._sampler.allow_only(sequence.slot, self._matchers[request.id].allowed_after(token))
+            self._sampler.allow(sequence.slot, self.runner.ends - {self.config.eos_token_id}, False)
         except RequestError as error:
             self.abort(request.id)
             return Update(request.id, error=str(error), fault="request")
@@ -158,8 +160,8 @@ class Engine:
         if update.token is not None:
             sequence.tokens.append(update.token)
             if sequence.generated == request.sampling.min_tokens:
-                self._sampler.allow(sequence.slot, self.config.eos_token_id, True)
-        if update.token == self.config.eos_token_id and not request.sampling.ignore_eos:
+                self._sampler.allow(sequence.slot, self.runner.ends, True)
+        if update.token in self.runner.ends and not request.sampling.ignore_eos:
             update.finish = "stop"
         elif not sequence.unread or 0 < request.max_tokens <= sequence.generated:
             update.finish = "length"

@@ -73,4 +73,4 @@ class Grammars:
         try:
             return LLTokenizer(self._tokenizer_json, config.vocab_size, config.eos_token_id)
         except ValueError as error:
-            raise RequestError(f"This model's tokenizer cannot follow a schema: {error}") from error
+            raise RequestError("This model's tokenizer cannot follow a schema.") from error

@@ -14,7 +14,6 @@ from lwt_engine.staging import StepInputs
 
 MOST_SCORED_ROWS = 256
 _NO_DRAW = -1.0
-_NO_TOKEN = -2
 
 
 class Runner:
@@ -33,9 +32,16 @@ class Runner:
         self._inputs = StepInputs(slots, most_tokens, most_draws, ops.device)
         most_scored = min(most_tokens, MOST_SCORED_ROWS)
         self._scored_rows = torch.zeros(most_scored, dtype=torch.int64, device=ops.device)
+        self.end_at([model.config.eos_token_id])
         self.decode = ops.prepare((self._decode, slots))
         self.mixed = ops.prepare((self._read, most_tokens), (self._choose, slots))
         self.rescore = ops.prepare((self._project, most_scored))
+
+    def end_at(self, tokens: list[int]) -> None:
+        """A chat model may have several tokens that end a reply."""
+        self.ends = frozenset(tokens)
+        self._is_end = torch.zeros_like(self.sampler.state.allowed[0])
+        self._is_end[tokens] = True
 
     def run(self, chunks: list[Chunk], steps: int = 1) -> list[list[int]]:
         """Advance the states; for each step, a token for each chunk, of use where it wants one.
@@ -73,21 +79,23 @@ class Runner:
             for chunk in chunks * steps
         ]
         slots = [chunk.sequence.slot for chunk in chunks]
-        eos = self._model.config.eos_token_id
-        stops = [_NO_TOKEN if c.sequence.request.sampling.ignore_eos else eos for c in chunks]
-        self._inputs.upload(tokens, positions, self._starts, slots, draws, stops)
+        slots_after_end = [
+            sequence.slot if sequence.request.sampling.ignore_eos else self._scratch
+            for sequence, _ in chunks
+        ]
+        self._inputs.upload(tokens, positions, self._starts, slots, draws, slots_after_end)
 
     def _run_ahead(self, chunks: list[Chunk], steps: int) -> Tensor:
         """Feed the step just launched into more, without waiting for the device."""
         rows, inputs = len(chunks), self._inputs
-        tokens, slots, stops = inputs.tokens[:rows], inputs.slots[:rows], inputs.stops[:rows]
+        tokens, slots = inputs.tokens[:rows], inputs.slots[:rows]
         draws = inputs.draws[: steps * rows].view(steps, rows)
         history = []
         for step in range(1, steps):
             history.append(chosen := self._decoded[1][:rows].clone())
             # A row whose logits were not finite has failed, but must stay in bounds.
             torch.clamp(chosen, min=0, out=tokens)
-            slots.masked_fill_(chosen == stops, self._scratch)
+            torch.where(self._is_end[tokens], inputs.slots_after_end[:rows], slots, out=slots)
             inputs.positions[:rows].add_(1)
             draws[0].copy_(draws[step])
             self.decode(rows)

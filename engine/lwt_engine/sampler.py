@@ -1,6 +1,7 @@
 """Keeps each slot's sampling settings, token mask and random numbers for the `sample` op."""
 
 import random
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -51,8 +52,9 @@ class Sampler:
             state.bias[slot, list(bias)] = state.bias.new_tensor(list(bias.values()))
         self._generators[slot].seed(sampling.seed)
 
-    def allow(self, slot: int, token: int, allowed: bool) -> None:
-        self.state.allowed[slot, token].fill_(allowed)
+    def allow(self, slot: int, tokens: Iterable[int], allowed: bool) -> None:
+        for token in tokens:
+            self.state.allowed[slot, token].fill_(allowed)
 
     def allow_only(self, slot: int, mask: np.ndarray) -> None:
         self.state.allowed[slot].copy_(torch.from_numpy(mask))

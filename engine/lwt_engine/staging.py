@@ -21,7 +21,7 @@ class StepInputs:
         # NumPy fills a slice from a list several times faster than torch does.
         self._arrays = [field.numpy() for field in fields(self._host)]
         self.tokens, starts, owners, *rest = fields(self._device)
-        self.stops, self.last_rows, self.draws, self.positions = rest
+        self.slots_after_end, self.last_rows, self.draws, self.positions = rest
         self.starts, self.slots = starts[: slots + 1], owners[:slots]
 
     def upload(
@@ -31,12 +31,20 @@ class StepInputs:
         starts: list[int],
         slots: list[int],
         draws: list[float],
-        stops: list[int],
+        slots_after_end: list[int],
     ) -> None:
         """Does not wait, so read a result of the step before uploading the next."""
         last_rows = [end - 1 for end in starts[1:]]
         self._arrays[1][len(starts) :] = starts[-1]
-        inputs: tuple[list[Any], ...] = tokens, starts, slots, stops, last_rows, draws, positions
+        inputs: tuple[list[Any], ...] = (
+            tokens,
+            starts,
+            slots,
+            slots_after_end,
+            last_rows,
+            draws,
+            positions,
+        )
         for array, values in zip(self._arrays, inputs, strict=True):
             array[: len(values)] = values
         self._device.copy_(self._host, non_blocking=True)

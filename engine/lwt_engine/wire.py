@@ -16,6 +16,8 @@ class Load(Struct, tag=True):
     """The first command. Models are then known by their place in `folders`."""
 
     folders: list[str]
+    ends: list[list[int]]
+    """The tokens that end each model's replies."""
     device: Device
     pool_bytes: int
     slots: int | None

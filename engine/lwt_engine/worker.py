@@ -108,7 +108,7 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
             if gpu
             else backends.cpu_backend(load.threads, load.weights)
         )
-        engines = [_start(Path(folder), backend, load) for folder in load.folders]
+        engines = [_start(index, backend, load) for index in range(len(load.folders))]
     except ModelError as error:
         return wire.LoadFailed(str(error)), []
     except Exception as error:
@@ -120,10 +120,12 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
     return wire.Loaded(backend.description, backend.path, slots, weights, no_gpu), engines
 
 
-def _start(folder: Path, backend: backends.Backend, load: wire.Load) -> Engine:
+def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
     """Also runs it, so that nothing is left to compile when the first request comes."""
+    folder = Path(load.folders[index])
     pool_bytes, *cache = (budget // len(load.folders) for budget in (load.pool_bytes, *load.cache))
     engine = backends.start_engine(folder, backend, pool_bytes, load.slots, Budgets(*cache))
+    engine.runner.end_at(load.ends[index])
     engine.grammars = Grammars(folder, engine.config)
     if backend.path == "cpu":
         engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from lwt_engine import wire
 from lwt_engine.errors import EngineError
-from lwt_engine.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Budgets, Device
+from lwt_engine.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Budgets, Device, Weights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -90,6 +90,9 @@ def serve(
     ] = 30,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     device: DeviceChoice = "auto",
+    weights: Annotated[
+        Weights, Option(envvar="LWT_WEIGHTS", help="int8 is faster and smaller, and less exact.")
+    ] = "float16",
     graphs: Annotated[
         bool, Option(envvar="LWT_GRAPHS", help="Replay a GPU's steps as graphs.")
     ] = True,
@@ -141,9 +144,9 @@ def serve(
         access.check_address(host, allow_unauthenticated)
         catalog = Catalog(models or [], data_dir)
         folders = [str(model.folder) for model in catalog.models.values()]
-        load = wire.Load(
-            folders, device, pool_memory, slots, threads, Budgets(cache_memory, cache_gpu)
-        )
+        ends = [sorted(model.vocabulary.ends) for model in catalog.models.values()]
+        cache = Budgets(cache_memory, cache_gpu)
+        load = wire.Load(folders, ends, device, pool_memory, slots, threads, cache, weights)
         engine = EngineClient(Launcher(load, graphs))
         sessions = Sessions(Database(data_dir), catalog, engine, cache_disk, response_disk)
         server = Server(catalog, sessions, access, (host, port), drain_seconds)

@@ -49,9 +49,6 @@ def job_of(
             raise ApiError(400, message, format_param)
         grammar = grammar_for(schema, model.grammars, format_param)
     stop_tokens = frozenset(body.stop_token_ids)
-    if not (body.ignore_eos or grammar):
-        # The engine knows only one.
-        stop_tokens |= model.vocabulary.ends - {model.config.eos_token_id}
     return Job(model, prompts, body.n, body.max_tokens, top_logprobs, grammar, stop_tokens)
 
 

@@ -57,8 +57,8 @@ class Kernel:
     what its columns are. Cells run in any order, on any thread, and check no bounds.
     """
 
-    def __init__(self, function: Callable[[Any, int, int, int], None]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[[Any, int, int, int], None], cache: bool = True) -> None:
+        self._function, self._options = function, _OPTIONS | {"cache": cache}
         self._compiled: dict[Any, Any] = {}
 
     def bind(self, arguments: tuple[Any, ...]) -> tuple[int, bytes]:
@@ -66,7 +66,7 @@ class Kernel:
         kind, packed = _lay_out(arguments, type(arguments))
         if kind not in self._compiled:
             signature = types.void(types.CPointer(kind), *[types.int64] * 3)
-            self._compiled[kind] = numba.cfunc(signature, cache=True, **_OPTIONS)(self.function)
+            self._compiled[kind] = numba.cfunc(signature, **self._options)(self._function)
         return int(self._compiled[kind].address), packed
 
 

@@ -1,0 +1,51 @@
+"""A contender without HTTP, in its own process: `python -m benchmarks.worker KIND PATH WEIGHTS`.
+
+Each line of its input is a method and its arguments as JSON, and each of its output a result.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from lwt_engine import timing
+from lwt_engine.settings import Weights
+
+SLOTS = 128
+
+
+def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[..., Any]]:
+    # Only the one kind's libraries, so that its memory and its threads are its own.
+    if kind == "limits":
+        from benchmarks.limits import measure
+
+        return {"measure": lambda: measure()._asdict()}
+    if kind == "llama.cpp":
+        from benchmarks.llama import Llama
+
+        peer = Llama(path)
+        return {
+            "decode": lambda streams, steps, _: peer.decode_rate(streams, steps),
+            "prefill": peer.prefill_rate,
+            "logprobs": peer.logprobs_after,
+        }
+    from lwt_engine.backends import Backend, cpu_backend, start_engine
+    from lwt_engine.ops.reference import ReferenceOps
+
+    plain = Backend("torch", ReferenceOps(), kind)
+    engine = start_engine(
+        path, plain if kind == "plain torch" else cpu_backend(None, weights), sys.maxsize, SLOTS
+    )
+    return {
+        "decode": partial(timing.decode_rate, engine),
+        "prefill": partial(timing.prefill_rate, engine),
+    }
+
+
+if __name__ == "__main__":
+    methods = _methods(sys.argv[1], Path(sys.argv[2]), cast(Weights, sys.argv[3]))
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(methods[name](*arguments)), flush=True)
