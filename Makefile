@@ -5,7 +5,7 @@ TORCH_INDEX ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: run setup test lint bench bench-sessions soak kernels-check
+.PHONY: run setup test lint bench bench-features bench-steadiness bench-sessions soak kernels-check
 
 run: .venv/runtime.stamp
 	$(BIN)/lwt serve $(ARGS)
@@ -26,8 +26,8 @@ lint: setup
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-bench-sessions: setup
-	$(BIN)/python -m benchmarks.sessions $(ARGS)
+bench-features bench-steadiness bench-sessions: bench-%: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,0 +1,130 @@
+"""What should not change with the load: a token's cost, the gaps between tokens, and memory."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import httpx
+import psutil
+import typer
+from msgspec.structs import replace
+
+from benchmarks.contenders import PROMPT_TOKENS, p99, peak_bytes
+from benchmarks.launch import running_server
+from benchmarks.load import PROMPT_VOCABULARY, Stream, run_all, seconds_for
+from benchmarks.throughput import MODELS
+from benchmarks.untrained import write_untrained
+from lwt_engine.config import read_config
+from lwt_engine.files import WEIGHTS_FILE
+from lwt_engine.models.untrained import LWT_80M
+from lwt_engine.sampler import BYTES_A_TOKEN
+from lwt_engine.settings import Weights
+from lwt_engine.timing import new_prompt
+
+TRIVIAL = replace(
+    LWT_80M, vocab_size=1024, dim=16, layers=1, heads=1, head_dim=16, banks=1, expert_dim=8
+)
+LONG_PROMPT = 4096
+MIB = 1 << 20
+
+
+def flat_cost(url: str) -> str:
+    def session(tokens: int) -> dict[str, str]:
+        fields = {"session": httpx.post(f"{url}/v1/sessions").json()["id"]}
+        seconds_for(url, [fields], tokens, 1)
+        return fields
+
+    def gap(fields: dict[str, str]) -> float:
+        run_all(url, [stream := Stream.of(fields, 1, 64)])
+        return 1000 * median(stream.gaps)
+
+    sessions = session(512), session(100_000)
+    short, long = map(median, zip(*([*map(gap, sessions)] for _ in range(7)), strict=True))
+    return f"a token after 512: {short:.2f} ms; after 100,000: {long:.2f} ms ({long / short:.2f}x)"
+
+
+def beside_a_long_prompt(url: str, streams: int) -> str:
+    """The replies' gaps while the prompt is read, against their median with no prompt."""
+    run_all(url, quiet := [Stream.of({}, PROMPT_TOKENS, 128) for _ in range(streams)])
+    usual = median(gap for stream in quiet for gap in stream.gaps)
+    replies = [Stream.of({}, PROMPT_TOKENS, 400) for _ in range(streams)]
+    reader = Stream.of({}, LONG_PROMPT, 1, delay=quiet[0].arrivals[40] - quiet[0].started)
+    run_all(url, [*replies, reader])
+    spans = (span for reply in replies for span in pairwise(reply.arrivals))
+    worst = p99([b - a for a, b in spans if reader.started < b <= reader.arrivals[0]])
+    return (
+        f"{streams} replies: median gap {1000 * usual:.1f} ms; beside a prompt p99 "
+        f"{1000 * worst:.1f} ms ({worst / usual:.2f}x), which is read at "
+        f"{LONG_PROMPT / reader.to_first_token:,.0f} tokens/s"
+    )
+
+
+def _short_prompts(folder: Path, streams: int, tokens: int) -> list[Stream]:
+    vocabulary = min(read_config(folder).vocab_size, PROMPT_VOCABULARY)
+    prompts = (new_prompt(vocabulary, PROMPT_TOKENS) for _ in range(streams))
+    return [Stream.of({"prompt": prompt}, 0, tokens) for prompt in prompts]
+
+
+def memory(folder: Path, trivial: Path, weights: Weights, slots: int = 32) -> str:
+    """Snapshots are off, as they have a budget of their own."""
+
+    def peak(model: Path) -> int:
+        flags = "--weights", weights, "--slots", str(slots), "--cache-memory", "0"
+        with running_server(model, "--device", "cpu", *flags) as server:
+            run_all(server.url, _short_prompts(model, slots, 32))
+            return peak_bytes(server.process.pid)
+
+    config, libraries, used = read_config(folder), peak(trivial), peak(folder)
+    matrices = (folder / WEIGHTS_FILE).stat().st_size // (2 if weights == "int8" else 1)
+    pool = (slots + 1) * (config.state_bytes + BYTES_A_TOKEN * config.vocab_size)
+    return (
+        f"peak {used // MIB} MiB, against weights {matrices // MIB} + pool {pool // MIB} + "
+        f"libraries {libraries // MIB} ({used / (matrices + pool + libraries):.2f}x)"
+    )
+
+
+def http_side(trivial: Path) -> Iterator[str]:
+    """Each token is an event. The client and the engine share the cores with the HTTP process."""
+    with running_server(trivial, "--device", "cpu", "--threads", "1") as server:
+        process = psutil.Process(server.process.pid)
+        for streams, tokens in (1, 8000), (32, 2000), (256, 250):
+            runs = []
+            for _ in range(5):
+                load, busy = _short_prompts(trivial, streams, tokens), sum(process.cpu_times()[:2])
+                seconds = run_all(server.url, load)
+                busy = sum(process.cpu_times()[:2]) - busy
+                runs.append([streams * tokens / amount for amount in (seconds, busy)])
+            rate, per_core = map(median, zip(*runs, strict=True))
+            yield f"{streams} streams: {rate:,.0f} tokens/s; {per_core:,.0f} for each second of the HTTP process"
+
+
+PARTS = "http", "context", "gaps", "memory"
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=", ".join(PARTS))] = None,
+    weights: Weights = "float16",
+) -> None:
+    """Run it on an otherwise idle machine."""
+    if unknown := set(parts := parts or list(PARTS)) - set(PARTS):
+        raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(PARTS)}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        trivial = write_untrained(Path(scratch, "trivial"), TRIVIAL)
+        for line in http_side(trivial) if "http" in parts else ():
+            print("Trivial model,", line)
+        for name, config in MODELS.items():
+            folder = write_untrained(Path(scratch, name), config)
+            with running_server(folder, "--device", "cpu", "--weights", weights) as server:
+                if "context" in parts:
+                    print(f"{name},", flat_cost(server.url))
+                for streams in (1, 4, 32) if "gaps" in parts else ():
+                    print(f"{name},", beside_a_long_prompt(server.url, streams))
+            if "memory" in parts:
+                print(f"{name},", memory(folder, trivial, weights))
+
+
+if __name__ == "__main__":
+    typer.run(main)
