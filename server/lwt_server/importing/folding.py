@@ -1,0 +1,167 @@
+"""Turns a file's tensors into ours, with all of a candidate that our config has no key for."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lwt_engine.config import LWTConfig
+from lwt_engine.errors import ModelError
+from lwt_engine.files import open_tensors
+from lwt_engine.models.lwt import LWT
+from lwt_server.importing.roles import Guess
+from lwt_server.importing.shapes import Form
+from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Stated
+
+_FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_BY_BANK_AND_HEAD = "gate", "gate_bias", "head_norm", "out"
+
+
+class Checkpoint:
+    def __init__(self, path: Path, guess: Guess, stated: Stated, eos: int, is_sft: bool) -> None:
+        self._guess, self._stated, self._eos, self._is_sft = guess, stated, eos, is_sft
+        self._layers = guess.layers
+        with open_tensors(path) as file:
+            self._tensors = {name: _checked(name, file.get_tensor(name)) for name in guess.shapes}
+        if stated.active_experts > guess.sizes.experts:
+            raise ModelError(f"{path} has fewer experts than {stated.active_experts} active ones.")
+        if "out" not in (roles := guess.readings[0]) and guess.sizes.dim != self._channels:
+            raise ModelError(f"{path} has no output projection, but its heads are not its width.")
+        if "lm_head" in roles:
+            embed, head = (self._stack(0, "out_in", role, None) for role in ("embed", "lm_head"))
+            # One may have been rounded to bfloat16 and the other not.
+            if not torch.allclose(embed, head, rtol=2**-7, atol=1e-6):
+                raise ModelError(
+                    f"{roles['lm_head'].pattern} differs from {roles['embed'].pattern}, "
+                    "but an LWT's head is tied to its embedding."
+                )
+
+    @property
+    def _channels(self) -> int:
+        return self._guess.sizes.heads * self._guess.sizes.head_dim
+
+    def config(self, candidate: Candidate) -> LWTConfig:
+        sizes = self._guess.sizes
+        stacks = {
+            role: sizes.forms(role, group)[0].stack
+            for role, group in self._guess.readings[candidate.reading].items()
+        }
+        gates = [stacks[role][1] for role in ("gate", "gate_bias") if role in stacks]
+        merge: Literal["concat", "sum", "bare_sum"] = "bare_sum"
+        if "out" in stacks:
+            merge = "sum" if stacks["out"][0] == 1 else "concat"
+        return LWTConfig(
+            model_type="lwt",
+            format=1,
+            vocab_size=sizes.vocab,
+            dim=sizes.dim,
+            layers=len(self._layers),
+            heads=sizes.heads,
+            head_dim=sizes.head_dim,
+            banks=sizes.banks,
+            experts=sizes.experts,
+            active_experts=self._stated.active_experts,
+            expert_dim=sizes.expert_dim,
+            norm_eps=self._stated.norm_eps,
+            bos_token_id=self._eos,
+            eos_token_id=self._eos,
+            template="alpaca" if self._is_sft else None,
+            gate="channel" if max(gates) > sizes.heads else "head",
+            qk_map=candidate.qk_map,
+            merge=merge,
+            head_norm=candidate.head_norm,
+            router_softmax=candidate.router_softmax,
+        )
+
+    def weights(self, candidate: Candidate) -> dict[str, Tensor]:
+        shapes = LWT.tensor_shapes(self.config(candidate))
+        return {name: self.weight(candidate, name, shape) for name, shape in shapes.items()}
+
+    def recipe(self, candidate: Candidate, name: str) -> Hashable:
+        """Equal for candidates that make the same matrix of it."""
+        role = name.rpartition(".")[2]
+        reading = self._guess.readings[candidate.reading]
+        layout = (candidate.outer_axis, candidate.qkv_order) if role in MIXER_MATRICES else ()
+        return reading.get(role), _storage(candidate, role), layout, self._factor(candidate, role)
+
+    def weight(self, candidate: Candidate, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The tensor of our format that has this name and shape."""
+        *place, role = name.split(".")
+        layer = self._layers[int(place[1])] if place else None
+        reading, sizes = self._guess.readings[candidate.reading], self._guess.sizes
+        source = "qkv" if "qkv" in reading and role in ("q", "k", "v") else role
+        if source not in reading:
+            neutral = 0.0 if role == "gate_bias" else 1.0
+            return torch.full(shape, neutral * self._factor(candidate, role))
+
+        storage = _storage(candidate, role)
+        x = self._stack(candidate.reading, storage, source, layer)
+        is_whole = reading[source].parts == 1
+        if source == "qkv":
+            by_head = is_whole and candidate.qkv_order == "by_head"
+            x = (_heads_inside(x, sizes.heads) if by_head else x)["qkv".index(role)]
+        if role in _BY_BANK_AND_HEAD:
+            x = x.mT if role == "out" else x
+            # A shape such as [heads, banks] has already been read that way.
+            is_read = role != "out" and self._form(candidate.reading, storage, role).order[0] == 1
+            has_heads = x.shape[1] > (sizes.head_dim if role == "head_norm" else 1)
+            if candidate.outer_axis == "head" and is_whole and has_heads and not is_read:
+                x = _heads_inside(x, sizes.heads)
+            x = x.flatten(0, 1).T if role == "out" else x
+
+        copies = torch.Size(shape).numel() // x.numel()
+        if role in ("gate", "gate_bias"):
+            x = x.repeat_interleave(copies, dim=1)
+        elif copies > 1:
+            # A gain for each bank is shared by its heads, and a single one by all.
+            x = x.repeat(1, copies, 1)
+        return x.reshape(shape) * self._factor(candidate, role)
+
+    def _factor(self, candidate: Candidate, role: str) -> float:
+        sizes = self._guess.sizes
+        mean = 1 / sizes.banks if candidate.sum_scale == "1/banks" else 1.0
+        # y is linear in v, so v can carry the scales of q and of the sum, up to a norm.
+        is_after_norm = candidate.head_norm == "each_bank"
+        q_scale = sizes.head_dim**0.5 if candidate.q_scale == "1" else 1.0
+        # exp(-softplus(x)) is sigmoid(-x).
+        sign = -1.0 if candidate.gate_sign == "exp_softplus" else 1.0
+        factors = {
+            "v": q_scale * (1.0 if is_after_norm else mean),
+            "head_norm": mean if is_after_norm else 1.0,
+            "gate": sign,
+            "gate_bias": sign,
+            candidate.muted: 0.0,
+        }
+        return float(factors.get(role, 1.0))
+
+    def _form(self, reading: int, storage: str, role: str) -> Form:
+        forms = self._guess.sizes.forms(role, self._guess.readings[reading][role])
+        return max(forms, key=lambda form: form.storage == storage)
+
+    def _stack(self, reading: int, storage: str, role: str, layer: int | None) -> Tensor:
+        """[parts, outputs, inputs]."""
+        stack, order = self._form(reading, storage, role)
+        parts = [self._tensors[name] for name in self._guess.readings[reading][role].layers[layer]]
+        stored = torch.stack(parts).float().view([stack[axis] for axis in order])
+        return stored.movedim((0, 1, 2), order)
+
+
+def _storage(candidate: Candidate, role: str) -> str:
+    if role in EXPERT_MATRICES:
+        return candidate.expert_storage
+    return candidate.mixer_storage if role in MIXER_MATRICES else "out_in"
+
+
+def _heads_inside(x: Tensor, heads: int) -> Tensor:
+    """For [parts, outputs, inputs] whose rows really run over heads first, then over parts."""
+    return x.reshape(heads, len(x), -1).transpose(0, 1).reshape(x.shape)
+
+
+def _checked(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in _FLOAT_TYPES:
+        raise ModelError(f"{name} is {tensor.dtype}, not a float of 16 bits or more.")
+    if not all(extreme.half().isfinite() for extreme in tensor.aminmax()):
+        raise ModelError(f"{name} holds NaN or a value beyond float16's range.")
+    return tensor

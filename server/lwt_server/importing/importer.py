@@ -1,0 +1,108 @@
+"""From a file and its tokenizer to a model folder, or to a refusal."""
+
+import math
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from lwt_engine.backends import cpu_backend
+from lwt_engine.errors import ModelError
+from lwt_engine.files import read_text
+from lwt_engine.models.checkpoint import save_model
+from lwt_server.importing import report
+from lwt_server.importing.folding import Checkpoint
+from lwt_server.importing.names import read_header
+from lwt_server.importing.roles import Guess, guess_roles
+from lwt_server.importing.scoring import Scorer
+from lwt_server.importing.search import Outcome, Track, search
+from lwt_server.importing.text import find_eos, read_passages
+from lwt_server.importing.wiring import Stated, open_options
+from lwt_server.vocabulary import Vocabulary
+
+# Parameters, and the most bits a byte that a model of that size may need for the text.
+LOSS_LIMITS = {1e6: 2.7, 1e7: 2.3, 8e7: 1.8}
+REPORT_FILE = "import.txt"
+
+
+def import_file(
+    path: Path,
+    out: Path,
+    stated: Stated,
+    eos: str | None = None,
+    is_sft: bool | None = None,
+    track: Track = lambda candidates, _: candidates,
+) -> str:
+    """Write the folder `out`, and return the report."""
+    guess = read_roles(path, stated)
+    options = open_options(guess, stated)
+    tokenizer = path.with_name("tokenizer.json")
+    eos_id = find_eos(tokenizer, eos)
+    vocabulary = Vocabulary(tokenizer, guess.sizes.vocab, eos_id)
+    is_sft = "sft" in path.name.lower() if is_sft is None else is_sft
+    checkpoint = Checkpoint(path, guess, stated, eos_id, is_sft)
+    try:
+        _claim(out)
+        scorer = Scorer(checkpoint, read_passages(vocabulary, is_sft), cpu_backend(None).ops)
+        outcome = search(scorer, options, track)
+        limit = stated.loss_limit or loss_limit(sum(map(math.prod, guess.shapes.values())))
+        _judge(path, outcome, limit, is_vouched_for=stated.loss_limit is not None)
+
+        config = checkpoint.config(outcome.best)
+        summary = report.describe(guess, config, outcome, limit, vocabulary.labels[eos_id])
+        with TemporaryDirectory(prefix=".importing-", dir=out.resolve().parent) as scratch:
+            save_model(folder := Path(scratch, "model"), config, checkpoint.weights(outcome.best))
+            (folder / tokenizer.name).write_text(read_text(tokenizer), "utf-8")
+            (folder / REPORT_FILE).write_text(summary + "\n", "utf-8")
+            # This replaces an empty folder, and fails on one that has been filled since.
+            folder.rename(out.resolve())
+    except OSError as error:
+        raise ModelError(f"Cannot write {out}: {error.strerror or error}.") from error
+    return summary
+
+
+def read_roles(path: Path, stated: Stated) -> Guess:
+    ignored = [stated.ignore] if isinstance(stated.ignore, str) else stated.ignore
+    shapes = {
+        name: stored.shape
+        for name, stored in read_header(path).items()
+        if not any(fnmatchcase(name, pattern) for pattern in ignored)
+    }
+    guess = guess_roles(shapes, stated.head_dim, stated.banks, stated.roles)
+    if faults := guess.faults():
+        raise ModelError(
+            f"{path} cannot be read as an LWT with {stated.banks} banks and heads of "
+            f"{stated.head_dim}: {'; '.join(faults[:3])}. `lwt inspect` lists its tensors, and "
+            "`lwt import --wiring` can state their roles."
+        )
+    return guess
+
+
+def loss_limit(parameters: int) -> float:
+    sizes, limits = np.log(list(LOSS_LIMITS)), list(LOSS_LIMITS.values())
+    return float(np.interp(math.log(parameters), sizes, limits))
+
+
+def _claim(out: Path) -> None:
+    """Fail now, and not after the search."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ModelError(f"{out} already exists and is not an empty folder; choose another.")
+    (parent := out.resolve().parent).mkdir(parents=True, exist_ok=True)
+    if not os.access(parent, os.W_OK):
+        raise ModelError(f"Cannot write {out}: {parent} is not writable.")
+
+
+def _judge(path: Path, outcome: Outcome, limit: float, is_vouched_for: bool) -> None:
+    if outcome.bits_a_byte > limit:
+        fault = f"where the limit{' for its size' * (not is_vouched_for)} is {limit:.2f}"
+    elif outcome.idle and not is_vouched_for:
+        fault = f"and does as well without its {' or its '.join(outcome.idle)}"
+    else:
+        return
+    raise ModelError(
+        f"The best wiring for {path} ({report.wiring(outcome.best)}) has a loss of "
+        f"{outcome.bits_a_byte:.2f} bits a byte on English, {fault}. It is untrained, has another "
+        "tokenizer, or is wired in a way that this importer does not know."
+    )

@@ -1,0 +1,76 @@
+"""What `lwt import` and `lwt inspect` print."""
+
+import math
+import shlex
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lwt_engine.config import LWTConfig
+from lwt_server.importing.names import read_header
+from lwt_server.importing.roles import Guess, guess_roles
+from lwt_server.importing.wiring import CHOICES, LAYOUT_CHOICES, WIRING_CHOICES, Candidate, Stated
+
+if TYPE_CHECKING:
+    from lwt_server.importing.search import Outcome
+
+_MERGES = {"concat": "concatenated", "sum": "summed", "bare_sum": "summed with no projection"}
+
+
+def describe(guess: Guess, config: LWTConfig, outcome: "Outcome", limit: float, eos: str) -> str:
+    best, reading = outcome.best, guess.readings[outcome.best.reading]
+    gates = guess.sizes.forms("gate", reading["gate"])[0].stack[1]
+    gate = {config.heads: "bank and head", 1: "bank"}.get(gates, "bank, head and key channel")
+    kind = "SFT, with the Alpaca template" if config.template else "base"
+    loss = f"{outcome.bits_a_byte:.3f} bits a byte (limit {limit:.2f}), {outcome.nats:.3f} nats"
+    behind = f"; the next best is {outcome.runner_up:.3f} worse" if outcome.runner_up else ""
+    rows = [
+        *(("Roles:" * (not n), f"{r} = {g.pattern}") for n, (r, g) in enumerate(reading.items())),
+        ("Model:", f"{_sizes(guess)}; {kind}; EOS {eos} ({config.eos_token_id})"),
+        ("Shapes:", f"a gate for each {gate}; banks {_MERGES[config.merge]}"),
+        ("Layout:", " ".join(f"{key}={getattr(best, key)}" for key in LAYOUT_CHOICES)),
+        ("Wiring:", wiring(best)),
+        ("Loss:", f"{loss} a token{behind}"),
+    ]
+    for other, gap in outcome.near_ties.items():
+        theirs = guess.readings[other.reading]
+        settings = [f"roles.{r}={g.pattern}" for r, g in theirs.items() if g is not reading.get(r)]
+        settings += [f"{k}={v}" for k in CHOICES if (v := getattr(other, k)) != getattr(best, k)]
+        flags = " ".join(f"--set {shlex.quote(setting)}" for setting in settings)
+        rows.append(("Near tie:", f"{gap:.4f} nats worse; to pick it, `lwt import` with {flags}"))
+    return "\n".join(f"{label:10}{text}" for label, text in rows)
+
+
+def wiring(candidate: Candidate) -> str:
+    return " ".join(f"{key}={getattr(candidate, key)}" for key in WIRING_CHOICES)
+
+
+def list_tensors(path: Path) -> str:
+    header, card = read_header(path), Stated()
+    shapes = {name: stored.shape for name, stored in header.items()}
+    guess = guess_roles(shapes, card.head_dim, card.banks, card.roles)
+    roles: defaultdict[str, set[str]] = defaultdict(set)
+    for reading in guess.readings:
+        for role, group in reading.items():
+            for name in group.names:
+                roles[name].add(role)
+
+    rows = [("tensor", "type", "shape", "role")] + [
+        (name, dtype, str(list(shape)), " or ".join(sorted(roles[name])) or "?")
+        for name, (shape, dtype) in header.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    total = sum(map(math.prod, shapes.values()))
+    faults = "; ".join(guess.faults())
+    verdict = f"Not readable as an LWT: {faults}." if faults else f"An LWT: {_sizes(guess)}."
+    return "\n".join([f"{path.name}: {len(header)} tensors, {total:,} numbers", *lines, verdict])
+
+
+def _sizes(guess: Guess) -> str:
+    sizes = guess.sizes
+    return (
+        f"{len(guess.layers)} layers of width {sizes.dim}, {sizes.heads} heads of "
+        f"{sizes.head_dim}, {sizes.banks} banks, {sizes.experts} experts of {sizes.expert_dim}, "
+        f"{sizes.vocab:,} tokens"
+    )

@@ -1,0 +1,169 @@
+"""Gives each group of tensors its role, from the words of its name and its shape."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from lwt_engine.errors import ModelError
+from lwt_server.importing.names import Group, Shape, group_tensors
+from lwt_server.importing.shapes import Sizes, possible_sizes
+
+Reading = dict[str, Group]
+"""The group that has each role."""
+
+MOST_READINGS = 24
+_EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 1
+
+_MIXER = (
+    "att|attn|attention|mix|mixer|mixing|rec|recur.*|rnn|gla|ssm|lwt|mem|memory|time|seq|wave.*"
+)
+_MOE = "moe|ffn?|mlp|feed|feedforward|experts?|exp|cheb.*"
+_NORM = ".*norms?|ln[a-z]?|rms.*|gn"
+_GAIN = f"{_NORM}|gamma|gains?|scales?"
+_BIAS = ".*bias(es)?"
+_FORGET = "forget.*|decays?|alphas?|lambdas?|fgate|retain|retention|gk|fg|dt"
+_GATE = "gates?|gating|g"
+_VECTOR = f"{_NORM}|{_BIAS}"
+_NOT_MIXER = f"{_VECTOR}|moe|ffn|mlp|experts?"
+_NOT_MOE = f"{_VECTOR}|attn|attention"
+
+
+class Rule(NamedTuple):
+    """Patterns for whole words of a name, which may also have a `w` or `proj` stuck to them."""
+
+    says: str
+    hints: tuple[str, ...] = ()
+    never: str = ""
+    needs: str = ""
+    """Keeps a stray vector from passing as a gain or a bias that a model may lack."""
+
+
+RULES = {
+    "embed": Rule(".*emb.*|wte|tok.*", never="pos.*|wpe"),
+    "lm_head": Rule("lm|.*head|out|output|unemb.*|classifier|cls|logits", never="pos.*|wpe"),
+    "final_norm": Rule(_GAIN, ("final|f|last|out|output",), f"{_BIAS}|emb.*"),
+    "mix_norm": Rule(_GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|q|k|post|moe|ffn|mlp"),
+    "q": Rule("q|query|queries", never=_NOT_MIXER),
+    "k": Rule("k|keys?", never=_NOT_MIXER),
+    "v": Rule("v|val|values?", never=_NOT_MIXER),
+    "qkv": Rule("qkv|query", ("in|input|fused",), _NOT_MIXER),
+    "gate": Rule(_FORGET, (f"{_GATE}|f|a", "banks?", _MIXER), _NOT_MIXER),
+    "gate_bias": Rule(
+        f"{_BIAS}|b|b[gfa]|[gfa]b|logits?",
+        never=f"{_NORM}|moe|ffn|mlp|experts?|router|q|k|v|o|out|qkv",
+        needs=f"{_BIAS}|b|b[gfa]|[gfa]b|{_FORGET}|{_GATE}",
+    ),
+    "head_norm": Rule(
+        _GAIN,
+        ("heads?|y|o|out|output|group|gn|groupnorm|state|sub|banks?|(head|out|[yo])norm",),
+        f"{_BIAS}|q|k|[qk]norm|qk|moe|ffn|mlp|experts?",
+        needs=_GAIN,
+    ),
+    "out": Rule("o|out|output|merge|combine", ("proj|dense",), _NOT_MIXER),
+    "moe_norm": Rule(_GAIN, (_MOE, "2|post"), f"{_BIAS}|q|k|premix"),
+    "router": Rule("rout.*", (_GATE, _MOE), _NOT_MOE),
+    "premix": Rule("premix|pre", ("1|in|mix|gate", _MOE), _NOT_MOE),
+    "premix_norm": Rule(_GAIN, ("premix|pre|z|inner", "experts?|e"), _BIAS, f"{_GAIN}|[gn]"),
+    "up": Rule("up", ("2|3|mid", _MOE), _NOT_MOE),
+    "down": Rule("down", ("2|3|o|out", _MOE), _NOT_MOE),
+}
+OUTSIDE_LAYERS = "embed", "lm_head", "final_norm"
+REQUIRED = "embed", "q", "k", "v", "gate", "router", "premix", "up", "down"
+_USUALLY_PRESENT = *REQUIRED, "qkv", "mix_norm", "moe_norm"
+
+
+@dataclass(frozen=True)
+class Guess:
+    shapes: Mapping[str, Shape]
+    groups: list[Group]
+    sizes: Sizes
+    readings: list[Reading]
+    """At least one. Names and shapes speak equally for all."""
+
+    @property
+    def layers(self) -> list[int]:
+        """As the file numbers them."""
+        found = {n for group in self.readings[0].values() for n in group.layers if n is not None}
+        return sorted(found)
+
+    def faults(self) -> list[str]:
+        """Why the tensors are not those of an LWT, if they are not."""
+        reading, layers = self.readings[0], self.layers
+        faults = []
+        if stray := [group.names[0] for group in self.groups if group not in reading.values()]:
+            listed = ", ".join(f"{name} {list(self.shapes[name])}" for name in stray[:3])
+            faults.append(f"nothing explains {listed}{' and others' * (len(stray) > 3)}")
+        if missing := [role for role in REQUIRED if role not in _filled(*reading)]:
+            faults.append(f"no tensor fits the role of {', '.join(missing)}")
+        if layers and len(layers) != layers[-1] + 1 - min(layers[0], 1):
+            faults.append(f"its layers are numbered {layers}")
+        for group in reading.values():
+            if short := [n for n in layers if len(group.layers.get(n, ())) != group.parts]:
+                faults += [f"layer {short[0]} lacks a tensor {group.pattern}"] * group.in_layers
+            [(usual, _), *others] = Counter(self.shapes[name] for name in group.names).most_common()
+            if others:
+                odd = next(name for name in group.names if self.shapes[name] != usual)
+                faults.append(f"{odd} is {list(self.shapes[odd])} and its like are {list(usual)}")
+        return faults
+
+
+def guess_roles(
+    shapes: Mapping[str, Shape], head_dim: int, banks: int, stated: Mapping[str, str]
+) -> Guess:
+    """The readings that explain the most tensors, and among those, that suit their names best."""
+    groups = group_tensors(shapes)
+    points = {group: _points(group) for group in groups}
+    for role, pattern in stated.items():
+        matches = [g for g in groups if any(fnmatchcase(name, pattern) for name in g.names)]
+        # The `*` of an index also matches the longer names of others.
+        matches = [group for group in matches if group.pattern == pattern] or matches
+        if len(matches) != 1:
+            found = " and ".join(group.pattern for group in matches[:2]) or "no tensor"
+            raise ModelError(f"The pattern {pattern} for {role} matches {found}.")
+        points[matches[0]] = {role: 2 * _EXPLAINED}
+
+    scored = [(*_assign(points, size), size) for size in possible_sizes(groups, head_dim, banks)]
+    _, readings, sizes = max(scored, key=lambda entry: entry[0])
+    return Guess(shapes, groups, sizes, readings)
+
+
+def _points(group: Group) -> dict[str, int]:
+    """For each role that its name allows."""
+
+    def has(pattern: str) -> bool:
+        return any(re.fullmatch(f"w?({pattern})(w|proj)?", word) for word in group.words if pattern)
+
+    return {
+        role: _EXPLAINED
+        + _SAID * has(rule.says)
+        + _HINTED * sum(map(has, rule.hints))
+        + _USUAL * (role in _USUALLY_PRESENT)
+        for role, rule in RULES.items()
+        if group.in_layers != (role in OUTSIDE_LAYERS)
+        and not has(rule.never)
+        and (not rule.needs or has(rule.needs))
+    }
+
+
+def _assign(points: Mapping[Group, Mapping[str, int]], sizes: Sizes) -> tuple[int, list[Reading]]:
+    """Keeps the best readings of the groups so far, for each set of roles that they fill."""
+    best: dict[frozenset[str], tuple[int, list[Reading]]] = {frozenset(): (0, [{}])}
+    for group, allowed in points.items():
+        fitting = [role for role in allowed if sizes.forms(role, group)]
+        for taken, (total, readings) in list(best.items()):
+            for role in fitting:
+                if taken.isdisjoint(filled := _filled(role)):
+                    score = total + allowed[role]
+                    to_beat, tied = best.get(taken | filled, (0, []))
+                    if score >= to_beat:
+                        longer = [reading | {role: group} for reading in readings]
+                        kept = (tied if score == to_beat else []) + longer
+                        best[taken | filled] = score, kept[:MOST_READINGS]
+    return max(best.values(), key=lambda entry: entry[0])
+
+
+def _filled(*roles: str) -> frozenset[str]:
+    return frozenset(part for role in roles for part in (role if role == "qkv" else [role]))

@@ -1,0 +1,78 @@
+"""A candidate's loss on the text, from the engine's own forward pass."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lwt_engine.models.base import Loader
+from lwt_engine.models.lwt import LWT
+from lwt_engine.ops.interface import Ops, Packing
+from lwt_server.importing.folding import Checkpoint
+from lwt_server.importing.text import Passage
+from lwt_server.importing.wiring import Candidate
+
+_NOT_FINITE_LOSS = 1e4
+Packed = dict[tuple[str, ...], tuple[Hashable, Any]]
+
+
+class Scorer:
+    def __init__(self, checkpoint: Checkpoint, passages: list[Passage], ops: Ops[Any]) -> None:
+        self._checkpoint, self.passages, self._ops = checkpoint, passages, ops
+        self._packed: Packed = {}
+        self.scored: dict[Candidate, list[Tensor]] = {}
+        self.tokens_read = 0
+
+    def losses(self, candidate: Candidate, passages: int) -> Tensor:
+        """In nats, for each scored token of that many of the first passages."""
+        done = self.scored.setdefault(candidate, [])
+        if wanted := self.passages[len(done) : passages]:
+            done += map(self._prepare(candidate), wanted)
+        return torch.cat(done[:passages])
+
+    def _prepare(self, candidate: Candidate) -> Callable[[Passage], Tensor]:
+        model = _SharingLWT(self._checkpoint, candidate, self._packed, self._ops)
+        most = max(len(passage.tokens) for passage in self.passages)
+        tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (most, 2, 1))
+        pool, logits = torch.empty(1, *model.config.state_shape), torch.empty(0)
+
+        def forward(rows: int) -> None:
+            nonlocal logits
+            logits = model.logits(model.forward(tokens[:rows], Packing(starts, slots), pool))
+
+        run = self._ops.prepare((forward, most))
+
+        def score(passage: Passage) -> Tensor:
+            rows, first = len(passage.tokens), passage.first_scored
+            tokens[:rows], starts[1] = torch.tensor(passage.tokens), rows
+            pool.zero_()
+            run(rows)
+            self.tokens_read += rows
+            predicted, targets = logits[first - 1 : rows - 1], tokens[first:rows]
+            losses = functional.cross_entropy(predicted, targets, reduction="none")
+            return losses.nan_to_num(_NOT_FINITE_LOSS, _NOT_FINITE_LOSS)
+
+        # A program keeps only addresses, so the model must live as long as `score`.
+        self._in_use = forward
+        return score
+
+
+class _SharingLWT(LWT[Any]):
+    """Takes over the packed matrices of the last candidate, wherever they are the same."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, candidate: Candidate, packed: Packed, ops: Ops[Any]
+    ) -> None:
+        self.config, self.ops = checkpoint.config(candidate), ops
+        shapes = self.tensor_shapes(self.config)
+
+        class Sharing(Loader[Any]):
+            def matrix(self, *names: str, dtype: torch.dtype | None = None) -> Any:
+                recipe = tuple(checkpoint.recipe(candidate, name) for name in names)
+                if names not in packed or packed[names][0] != recipe:
+                    packed[names] = recipe, super().matrix(*names, dtype=dtype)
+                return packed[names][1]
+
+        self._load(Sharing(lambda n: checkpoint.weight(candidate, n, shapes[n]), ops, None))

@@ -1,0 +1,120 @@
+"""Screens every wiring on a little text, and decides among the best on all of it."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, product
+
+from torch import Tensor
+
+from lwt_server.importing.scoring import Scorer
+from lwt_server.importing.wiring import WIRING_CHOICES, Candidate, Options
+
+Track = Callable[[Sequence[Candidate], str], Iterable[Candidate]]
+"""Shows the progress through a round's candidates, under a title."""
+
+SCREEN_TOKENS, SHORTLIST_TOKENS = 200, 800
+MOST_ROUNDS, LEADERS, SHORTLIST, FINALISTS = 3, 3, 8, 4
+# In nats a token. A candidate that trails by more is not worth more text.
+OUT_OF_REACH = 0.4
+NEAR_TIE = 0.02
+_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    best: Candidate
+    nats: float
+    bits_a_byte: float
+    near_ties: dict[Candidate, float]
+    """How many nats a token each trails by."""
+    runner_up: float | None
+    """The same, for the next best that is another model."""
+    idle: list[str]
+    """The halves of a layer that the model does no worse without."""
+
+
+def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
+    lengths = list(accumulate(len(p.tokens) - p.first_scored for p in scorer.passages))
+    short, medium = (bisect_left(lengths, n) + 1 for n in (SCREEN_TOKENS, SHORTLIST_TOKENS))
+    whole = len(lengths)
+
+    def rank(candidates: Iterable[Candidate], passages: int, title: str) -> dict[Candidate, float]:
+        shown = track(sorted(set(candidates), key=place), title)
+        means = {candidate: float(scorer.losses(candidate, passages).mean()) for candidate in shown}
+        return dict(sorted(means.items(), key=lambda entry: entry[1]))
+
+    def place(candidate: Candidate) -> list[int]:
+        return [values.index(getattr(candidate, key)) for key, values in options.items()]
+
+    # Wirings interact, so all are tried. A wrong layout is ruinous under any wiring, so layouts
+    # are changed a choice at a time.
+    best = Candidate(*(values[0] for values in options.values()))
+    screened: dict[Candidate, float] = {}
+    for _ in range(MOST_ROUNDS):
+        wirings = rank(_wirings(best, options), short, "Screening wirings")
+        leaders = list(wirings)[:LEADERS]
+        layouts = rank((c for lead in leaders for c in _layouts(lead, options)), short, "Layouts")
+        screened |= wirings | layouts
+        if (best := min(screened, key=screened.__getitem__)) in wirings:
+            break
+
+    shortlist = rank(_within_reach(screened, SHORTLIST), medium, "Shortlist")
+    finalists = _within_reach(shortlist, FINALISTS)
+    # The router is the closest call, so the leader's twin always gets the whole text.
+    finalists += [finalists[0].but(router_softmax=value) for value in options["router_softmax"]]
+    best, *others = rank(finalists, whole, "Deciding")
+    losses = scorer.losses(best, whole)
+    gaps = {other: scorer.losses(other, whole) - losses for other in others}
+    gaps = {other: gap for other, gap in gaps.items() if gap.abs().max() > _ROUNDING}
+    ties = {c: float(gap.mean()) for c, gap in gaps.items() if gap.mean() < NEAR_TIE + _noise(gap)}
+
+    # A head norm cancels the scale of q but for its epsilon, which tells only when y is tiny.
+    if best.head_norm != "none":
+        rescaled = best.but(q_scale=options["q_scale"][-1])
+        gap = losses - scorer.losses(rescaled, whole)
+        if gap.mean() > _noise(gap):
+            best, losses = rescaled, scorer.losses(rescaled, whole)
+            ties = {tie.but(q_scale=best.q_scale): behind for tie, behind in ties.items()}
+
+    scored_bytes = sum(passage.scored_bytes for passage in scorer.passages)
+    return Outcome(
+        best=best,
+        nats=float(losses.mean()),
+        bits_a_byte=float(losses.sum()) / math.log(2) / scored_bytes,
+        near_ties=ties,
+        runner_up=min((float(gap.mean()) for gap in gaps.values()), default=None),
+        idle=[
+            half
+            for half, role in (("recurrence", "v"), ("experts", "down"))
+            if scorer.losses(best.but(muted=role), medium).sum()
+            <= scorer.losses(best, medium).sum()
+        ],
+    )
+
+
+def _wirings(layout: Candidate, options: Options) -> Iterable[Candidate]:
+    """Without those that differ only in a scale that a head norm cancels."""
+    for values in product(*(options[key] for key in WIRING_CHOICES)):
+        candidate = layout.but(**dict(zip(WIRING_CHOICES, values, strict=True)))
+        if candidate.head_norm != "none":
+            candidate = candidate.but(q_scale=options["q_scale"][0])
+        if candidate.head_norm == "after_sum":
+            candidate = candidate.but(sum_scale=options["sum_scale"][0])
+        yield candidate
+
+
+def _layouts(candidate: Candidate, options: Options) -> Iterable[Candidate]:
+    for key in options.keys() - WIRING_CHOICES.keys():
+        yield from (candidate.but(**{key: value}) for value in options[key])
+
+
+def _within_reach(means: dict[Candidate, float], most: int) -> list[Candidate]:
+    ranked = sorted(means, key=means.__getitem__)[:most]
+    return [candidate for candidate in ranked if means[candidate] <= means[ranked[0]] + OUT_OF_REACH]
+
+
+def _noise(gap: Tensor) -> float:
+    """Two standard errors of its mean."""
+    return 2 * float(gap.std()) / math.sqrt(len(gap))
