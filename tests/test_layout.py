@@ -9,7 +9,9 @@ IMPORT_ALL = """
 import importlib, pkgutil, sys
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
-    importlib.import_module(module.name)
+    # The importer runs in a process of its own, and the CLI needs only its commands.
+    if ".importing." not in module.name or module.name.endswith((".commands", ".report")):
+        importlib.import_module(module.name)
 print(*sys.modules)
 """
 

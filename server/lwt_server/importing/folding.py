@@ -12,7 +12,6 @@ from lwt_engine.errors import ModelError
 from lwt_engine.files import open_tensors
 from lwt_engine.models.lwt import LWT
 from lwt_server.importing.roles import Guess
-from lwt_server.importing.shapes import Form
 from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Stated
 
 _FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -96,20 +95,19 @@ class Checkpoint:
             neutral = 0.0 if role == "gate_bias" else 1.0
             return torch.full(shape, neutral * self._factor(candidate, role))
 
-        storage = _storage(candidate, role)
-        x = self._stack(candidate.reading, storage, source, layer)
-        is_whole = reading[source].parts == 1
+        group = reading[source]
+        x = self._stack(candidate.reading, _storage(candidate, role), source, layer)
+        x = x.mT if role == "out" else x
+        # Parts and heads can be in either order only where they share one stored axis.
+        rows = len(x) * x.shape[1]
+        share_an_axis = group.parts == 1 and len(group.shape) <= 2 and rows in group.shape
         if source == "qkv":
-            by_head = is_whole and candidate.qkv_order == "by_head"
+            by_head = share_an_axis and candidate.qkv_order == "by_head"
             x = (_heads_inside(x, sizes.heads) if by_head else x)["qkv".index(role)]
-        if role in _BY_BANK_AND_HEAD:
-            x = x.mT if role == "out" else x
-            # A shape such as [heads, banks] has already been read that way.
-            is_read = role != "out" and self._form(candidate.reading, storage, role).order[0] == 1
+        if role in _BY_BANK_AND_HEAD and candidate.outer_axis == "head" and share_an_axis:
             has_heads = x.shape[1] > (sizes.head_dim if role == "head_norm" else 1)
-            if candidate.outer_axis == "head" and is_whole and has_heads and not is_read:
-                x = _heads_inside(x, sizes.heads)
-            x = x.flatten(0, 1).T if role == "out" else x
+            x = _heads_inside(x, sizes.heads) if has_heads else x
+        x = x.flatten(0, 1).T if role == "out" else x
 
         copies = torch.Size(shape).numel() // x.numel()
         if role in ("gate", "gate_bias"):
@@ -136,14 +134,11 @@ class Checkpoint:
         }
         return float(factors.get(role, 1.0))
 
-    def _form(self, reading: int, storage: str, role: str) -> Form:
-        forms = self._guess.sizes.forms(role, self._guess.readings[reading][role])
-        return max(forms, key=lambda form: form.storage == storage)
-
     def _stack(self, reading: int, storage: str, role: str, layer: int | None) -> Tensor:
         """[parts, outputs, inputs]."""
-        stack, order = self._form(reading, storage, role)
-        parts = [self._tensors[name] for name in self._guess.readings[reading][role].layers[layer]]
+        group = self._guess.readings[reading][role]
+        stack, order = max(self._guess.sizes.forms(role, group), key=lambda f: f.storage == storage)
+        parts = [self._tensors[name] for name in group.layers[layer]]
         stored = torch.stack(parts).float().view([stack[axis] for axis in order])
         return stored.movedim((0, 1, 2), order)
 

@@ -23,7 +23,7 @@ from lwt_server.importing.wiring import Stated, open_options
 from lwt_server.vocabulary import Vocabulary
 
 # Parameters, and the most bits a byte that a model of that size may need for the text.
-LOSS_LIMITS = {1e6: 2.7, 1e7: 2.3, 8e7: 1.8}
+LOSS_LIMITS = {1e6: 2.5, 1e7: 2.2, 8e7: 1.6}
 REPORT_FILE = "import.txt"
 
 

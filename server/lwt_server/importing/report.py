@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lwt_engine.config import LWTConfig
 from lwt_server.importing.names import read_header
-from lwt_server.importing.roles import Guess, guess_roles
+from lwt_server.importing.roles import RULES, Guess, guess_roles
 from lwt_server.importing.wiring import CHOICES, LAYOUT_CHOICES, WIRING_CHOICES, Candidate, Stated
 
 if TYPE_CHECKING:
@@ -19,25 +19,25 @@ _MERGES = {"concat": "concatenated", "sum": "summed", "bare_sum": "summed with n
 
 def describe(guess: Guess, config: LWTConfig, outcome: "Outcome", limit: float, eos: str) -> str:
     best, reading = outcome.best, guess.readings[outcome.best.reading]
+    roles, ties = [(role, reading[role]) for role in RULES if role in reading], outcome.near_ties
     gates = guess.sizes.forms("gate", reading["gate"])[0].stack[1]
     gate = {config.heads: "bank and head", 1: "bank"}.get(gates, "bank, head and key channel")
     kind = "SFT, with the Alpaca template" if config.template else "base"
     loss = f"{outcome.bits_a_byte:.3f} bits a byte (limit {limit:.2f}), {outcome.nats:.3f} nats"
-    behind = f"; the next best is {outcome.runner_up:.3f} worse" if outcome.runner_up else ""
     rows = [
-        *(("Roles:" * (not n), f"{r} = {g.pattern}") for n, (r, g) in enumerate(reading.items())),
+        *(("Roles:" * (not n), f"{r} = {g.pattern}") for n, (r, g) in enumerate(roles)),
         ("Model:", f"{_sizes(guess)}; {kind}; EOS {eos} ({config.eos_token_id})"),
         ("Shapes:", f"a gate for each {gate}; banks {_MERGES[config.merge]}"),
         ("Layout:", " ".join(f"{key}={getattr(best, key)}" for key in LAYOUT_CHOICES)),
         ("Wiring:", wiring(best)),
-        ("Loss:", f"{loss} a token{behind}"),
+        ("Loss:", f"{loss} a token"),
     ]
-    for other, gap in outcome.near_ties.items():
-        theirs = guess.readings[other.reading]
-        settings = [f"roles.{r}={g.pattern}" for r, g in theirs.items() if g is not reading.get(r)]
-        settings += [f"{k}={v}" for k in CHOICES if (v := getattr(other, k)) != getattr(best, k)]
-        flags = " ".join(f"--set {shlex.quote(setting)}" for setting in settings)
-        rows.append(("Near tie:", f"{gap:.4f} nats worse; to pick it, `lwt import` with {flags}"))
+    # Each tie's flags pin all that is contested, or a new search could settle on a third.
+    agreed = set(_settings(guess, best)).intersection(*(_settings(guess, c) for c in ties))
+    for other, gap in ties.items():
+        contested = [setting for setting in _settings(guess, other) if setting not in agreed]
+        flags = " ".join(f"--set {shlex.quote(setting)}" for setting in contested)
+        rows.append(("Near tie:", f"{gap:+.4f} nats; to pick it, run `lwt import` with {flags}"))
     return "\n".join(f"{label:10}{text}" for label, text in rows)
 
 
@@ -65,6 +65,12 @@ def list_tensors(path: Path) -> str:
     faults = "; ".join(guess.faults())
     verdict = f"Not readable as an LWT: {faults}." if faults else f"An LWT: {_sizes(guess)}."
     return "\n".join([f"{path.name}: {len(header)} tensors, {total:,} numbers", *lines, verdict])
+
+
+def _settings(guess: Guess, candidate: Candidate) -> list[str]:
+    reading = guess.readings[candidate.reading]
+    roles = [f"roles.{role}={group.pattern}" for role, group in reading.items()]
+    return roles + [f"{key}={getattr(candidate, key)}" for key in CHOICES]
 
 
 def _sizes(guess: Guess) -> str:

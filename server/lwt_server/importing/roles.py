@@ -1,5 +1,6 @@
 """Gives each group of tensors its role, from the words of its name and its shape."""
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -15,14 +16,17 @@ Reading = dict[str, Group]
 """The group that has each role."""
 
 MOST_READINGS = 24
+_BEAM = 128
 _EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 1
 
 _MIXER = (
     "att|attn|attention|mix|mixer|mixing|rec|recur.*|rnn|gla|ssm|lwt|mem|memory|time|seq|wave.*"
 )
 _MOE = "moe|ffn?|mlp|feed|feedforward|experts?|exp|cheb.*"
-_NORM = ".*norms?|ln[a-z]?|rms.*|gn"
+_NORM = ".*norm.*|ln[a-z]?|rms.*|gn"
 _GAIN = f"{_NORM}|gamma|gains?|scales?"
+_ANY_GAIN = f"{_GAIN}|[gn]"
+_OF_Y = "(heads?|y|o|out|output|group|state|sub|banks?)(norm)?|gn"
 _BIAS = ".*bias(es)?"
 _FORGET = "forget.*|decays?|alphas?|lambdas?|fgate|retain|retention|gk|fg|dt"
 _GATE = "gates?|gating|g"
@@ -45,7 +49,9 @@ RULES = {
     "embed": Rule(".*emb.*|wte|tok.*", never="pos.*|wpe"),
     "lm_head": Rule("lm|.*head|out|output|unemb.*|classifier|cls|logits", never="pos.*|wpe"),
     "final_norm": Rule(_GAIN, ("final|f|last|out|output",), f"{_BIAS}|emb.*"),
-    "mix_norm": Rule(_GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|q|k|post|moe|ffn|mlp"),
+    "mix_norm": Rule(
+        _GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|{_OF_Y}|q|k|post|moe|ffn|mlp", _ANY_GAIN
+    ),
     "q": Rule("q|query|queries", never=_NOT_MIXER),
     "k": Rule("k|keys?", never=_NOT_MIXER),
     "v": Rule("v|val|values?", never=_NOT_MIXER),
@@ -56,17 +62,12 @@ RULES = {
         never=f"{_NORM}|moe|ffn|mlp|experts?|router|q|k|v|o|out|qkv",
         needs=f"{_BIAS}|b|b[gfa]|[gfa]b|{_FORGET}|{_GATE}",
     ),
-    "head_norm": Rule(
-        _GAIN,
-        ("heads?|y|o|out|output|group|gn|groupnorm|state|sub|banks?|(head|out|[yo])norm",),
-        f"{_BIAS}|q|k|[qk]norm|qk|moe|ffn|mlp|experts?",
-        needs=_GAIN,
-    ),
+    "head_norm": Rule(_GAIN, (_OF_Y,), f"{_BIAS}|(q|k|qk)(norm)?|moe|ffn|mlp|experts?", _GAIN),
     "out": Rule("o|out|output|merge|combine", ("proj|dense",), _NOT_MIXER),
-    "moe_norm": Rule(_GAIN, (_MOE, "2|post"), f"{_BIAS}|q|k|premix"),
+    "moe_norm": Rule(_GAIN, (_MOE, "2|post"), f"{_BIAS}|q|k|premix", _ANY_GAIN),
     "router": Rule("rout.*", (_GATE, _MOE), _NOT_MOE),
     "premix": Rule("premix|pre", ("1|in|mix|gate", _MOE), _NOT_MOE),
-    "premix_norm": Rule(_GAIN, ("premix|pre|z|inner", "experts?|e"), _BIAS, f"{_GAIN}|[gn]"),
+    "premix_norm": Rule(_GAIN, ("premix|pre|z|inner", "experts?|e"), _BIAS, _ANY_GAIN),
     "up": Rule("up", ("2|3|mid", _MOE), _NOT_MOE),
     "down": Rule("down", ("2|3|o|out", _MOE), _NOT_MOE),
 }
@@ -101,8 +102,9 @@ class Guess:
         if layers and len(layers) != layers[-1] + 1 - min(layers[0], 1):
             faults.append(f"its layers are numbered {layers}")
         for group in reading.values():
-            if short := [n for n in layers if len(group.layers.get(n, ())) != group.parts]:
-                faults += [f"layer {short[0]} lacks a tensor {group.pattern}"] * group.in_layers
+            short = [n for n in layers if len(group.layers.get(n, ())) != group.parts]
+            if short and group.in_layers:
+                faults.append(f"layer {short[0]} lacks a tensor {group.pattern}")
             [(usual, _), *others] = Counter(self.shapes[name] for name in group.names).most_common()
             if others:
                 odd = next(name for name in group.names if self.shapes[name] != usual)
@@ -134,7 +136,9 @@ def _points(group: Group) -> dict[str, int]:
     """For each role that its name allows."""
 
     def has(pattern: str) -> bool:
-        return any(re.fullmatch(f"w?({pattern})(w|proj)?", word) for word in group.words if pattern)
+        return bool(pattern) and any(
+            map(re.compile(f"w?({pattern})(w|proj)?").fullmatch, group.words)
+        )
 
     return {
         role: _EXPLAINED
@@ -152,10 +156,11 @@ def _assign(points: Mapping[Group, Mapping[str, int]], sizes: Sizes) -> tuple[in
     """Keeps the best readings of the groups so far, for each set of roles that they fill."""
     best: dict[frozenset[str], tuple[int, list[Reading]]] = {frozenset(): (0, [{}])}
     for group, allowed in points.items():
-        fitting = [role for role in allowed if sizes.forms(role, group)]
+        fitting = {role: _filled(role) for role in allowed if sizes.forms(role, group)}
+        best = dict(heapq.nlargest(_BEAM, best.items(), key=lambda entry: entry[1][0]))
         for taken, (total, readings) in list(best.items()):
-            for role in fitting:
-                if taken.isdisjoint(filled := _filled(role)):
+            for role, filled in fitting.items():
+                if taken.isdisjoint(filled):
                     score = total + allowed[role]
                     to_beat, tied = best.get(taken | filled, (0, []))
                     if score >= to_beat:

@@ -1,6 +1,6 @@
 """A candidate's loss on the text, from the engine's own forward pass."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -22,19 +22,18 @@ class Scorer:
     def __init__(self, checkpoint: Checkpoint, passages: list[Passage], ops: Ops[Any]) -> None:
         self._checkpoint, self.passages, self._ops = checkpoint, passages, ops
         self._packed: Packed = {}
-        self.scored: dict[Candidate, list[Tensor]] = {}
-        self.tokens_read = 0
+        self._scored: dict[Candidate, list[Tensor]] = {}
 
     def losses(self, candidate: Candidate, passages: int) -> Tensor:
         """In nats, for each scored token of that many of the first passages."""
-        done = self.scored.setdefault(candidate, [])
+        done = self._scored.setdefault(candidate, [])
         if wanted := self.passages[len(done) : passages]:
-            done += map(self._prepare(candidate), wanted)
+            done += self._score(candidate, wanted)
         return torch.cat(done[:passages])
 
-    def _prepare(self, candidate: Candidate) -> Callable[[Passage], Tensor]:
+    def _score(self, candidate: Candidate, passages: list[Passage]) -> Iterator[Tensor]:
         model = _SharingLWT(self._checkpoint, candidate, self._packed, self._ops)
-        most = max(len(passage.tokens) for passage in self.passages)
+        most = max(len(passage.tokens) for passage in passages)
         tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (most, 2, 1))
         pool, logits = torch.empty(1, *model.config.state_shape), torch.empty(0)
 
@@ -43,20 +42,14 @@ class Scorer:
             logits = model.logits(model.forward(tokens[:rows], Packing(starts, slots), pool))
 
         run = self._ops.prepare((forward, most))
-
-        def score(passage: Passage) -> Tensor:
+        for passage in passages:
             rows, first = len(passage.tokens), passage.first_scored
             tokens[:rows], starts[1] = torch.tensor(passage.tokens), rows
             pool.zero_()
             run(rows)
-            self.tokens_read += rows
             predicted, targets = logits[first - 1 : rows - 1], tokens[first:rows]
             losses = functional.cross_entropy(predicted, targets, reduction="none")
-            return losses.nan_to_num(_NOT_FINITE_LOSS, _NOT_FINITE_LOSS)
-
-        # A program keeps only addresses, so the model must live as long as `score`.
-        self._in_use = forward
-        return score
+            yield losses.nan_to_num(_NOT_FINITE_LOSS, _NOT_FINITE_LOSS)
 
 
 class _SharingLWT(LWT[Any]):

@@ -9,7 +9,7 @@ from itertools import accumulate, product
 from torch import Tensor
 
 from lwt_server.importing.scoring import Scorer
-from lwt_server.importing.wiring import WIRING_CHOICES, Candidate, Options
+from lwt_server.importing.wiring import LAYOUT_CHOICES, WIRING_CHOICES, Candidate, Options
 
 Track = Callable[[Sequence[Candidate], str], Iterable[Candidate]]
 """Shows the progress through a round's candidates, under a title."""
@@ -29,8 +29,6 @@ class Outcome:
     bits_a_byte: float
     near_ties: dict[Candidate, float]
     """How many nats a token each trails by."""
-    runner_up: float | None
-    """The same, for the next best that is another model."""
     idle: list[str]
     """The halves of a layer that the model does no worse without."""
 
@@ -41,9 +39,19 @@ def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
     whole = len(lengths)
 
     def rank(candidates: Iterable[Candidate], passages: int, title: str) -> dict[Candidate, float]:
-        shown = track(sorted(set(candidates), key=place), title)
-        means = {candidate: float(scorer.losses(candidate, passages).mean()) for candidate in shown}
+        # Candidates with the very same loss are one model, and the likeliest stands for it.
+        distinct: dict[float, Candidate] = {}
+        for candidate in track(sorted(set(candidates), key=place), title):
+            distinct.setdefault(
+                float(scorer.losses(candidate, passages).double().mean()), candidate
+            )
+        means = {candidate: mean + handicap(candidate) for mean, candidate in distinct.items()}
         return dict(sorted(means.items(), key=lambda entry: entry[1]))
+
+    def handicap(candidate: Candidate) -> float:
+        """An unusual layout must win by more than chance."""
+        unusual = sum(getattr(candidate, key) != options[key][0] for key in LAYOUT_CHOICES)
+        return unusual * NEAR_TIE / 2
 
     def place(candidate: Candidate) -> list[int]:
         return [values.index(getattr(candidate, key)) for key, values in options.items()]
@@ -68,7 +76,9 @@ def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
     losses = scorer.losses(best, whole)
     gaps = {other: scorer.losses(other, whole) - losses for other in others}
     gaps = {other: gap for other, gap in gaps.items() if gap.abs().max() > _ROUNDING}
-    ties = {c: float(gap.mean()) for c, gap in gaps.items() if gap.mean() < NEAR_TIE + _noise(gap)}
+    ties = {
+        c: float(gap.mean()) for c, gap in gaps.items() if gap.mean() < max(NEAR_TIE, _noise(gap))
+    }
 
     # A head norm cancels the scale of q but for its epsilon, which tells only when y is tiny.
     if best.head_norm != "none":
@@ -84,12 +94,10 @@ def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
         nats=float(losses.mean()),
         bits_a_byte=float(losses.sum()) / math.log(2) / scored_bytes,
         near_ties=ties,
-        runner_up=min((float(gap.mean()) for gap in gaps.values()), default=None),
         idle=[
             half
             for half, role in (("recurrence", "v"), ("experts", "down"))
-            if scorer.losses(best.but(muted=role), medium).sum()
-            <= scorer.losses(best, medium).sum()
+            if scorer.losses(best.but(muted=role), whole).sum() <= losses.sum()
         ],
     )
 
@@ -112,7 +120,9 @@ def _layouts(candidate: Candidate, options: Options) -> Iterable[Candidate]:
 
 def _within_reach(means: dict[Candidate, float], most: int) -> list[Candidate]:
     ranked = sorted(means, key=means.__getitem__)[:most]
-    return [candidate for candidate in ranked if means[candidate] <= means[ranked[0]] + OUT_OF_REACH]
+    return [
+        candidate for candidate in ranked if means[candidate] <= means[ranked[0]] + OUT_OF_REACH
+    ]
 
 
 def _noise(gap: Tensor) -> float:
