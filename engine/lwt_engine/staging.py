@@ -17,7 +17,7 @@ class StepInputs:
             return [*indices, draws.view(torch.float32), positions]
 
         self._host = torch.zeros(sum(sizes), dtype=torch.int64, pin_memory=device.type == "cuda")
-        self._device = torch.zeros_like(self._host, device=device)
+        self._device = self._host.to(device)
         # NumPy fills a slice from a list several times faster than torch does.
         self._arrays = [field.numpy() for field in fields(self._host)]
         self.tokens, starts, owners, *rest = fields(self._device)
@@ -47,4 +47,5 @@ class StepInputs:
         )
         for array, values in zip(self._arrays, inputs, strict=True):
             array[: len(values)] = values
-        self._device.copy_(self._host, non_blocking=True)
+        if self._device is not self._host:
+            self._device.copy_(self._host, non_blocking=True)

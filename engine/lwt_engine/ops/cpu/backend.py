@@ -38,7 +38,7 @@ class CpuOps:
     """Exists only inside `prepare`."""
 
     def __init__(self, threads: int, weights: torch.dtype = torch.float16) -> None:
-        self.weights = weights
+        self.weights, self._slabs = weights, panels.Slabs()
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
 
@@ -51,7 +51,7 @@ class CpuOps:
         return program
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Panels:
-        return Panels.pack(weight, dtype or self.weights)
+        return Panels.pack(weight, dtype or self.weights, self._slabs)
 
     def embed(self, tokens: Tensor, table: Panels) -> Tensor:
         out = self._program.empty(len(tokens), table.inputs)
@@ -204,9 +204,8 @@ class CpuOps:
         rows, vocab = logits.shape
         scratch = self._program.empty(rows, vocab)
         tokens = self._program.empty(rows, dtype=torch.int64)
-        bits = logits.view(torch.int32)
         arguments = sampling.Sample(
-            logits, bits, logits.stride(0), vocab, slots, draws, scratch, tokens, **vars(state)
+            logits, logits.stride(0), vocab, slots, draws, scratch, tokens, **vars(state)
         )
         self._program.add(sampling.sample, arguments, 1)
         return tokens

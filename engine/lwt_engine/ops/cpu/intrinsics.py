@@ -47,6 +47,14 @@ def float_from_bits(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def bits_at(_: Any, floats: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], I32.as_pointer())
+
+    return types.CPointer(types.int32)(floats), emit
+
+
+@intrinsic
 def stack_floats(_: Any, count: Any) -> Any:
     """Scratch space of a constant size."""
     if not isinstance(count, types.IntegerLiteral):

@@ -18,6 +18,22 @@ from lwt_engine.ops.cpu.vectors import load_one
 from lwt_engine.ops.int8 import quantize
 
 
+_SLAB_BYTES = 64 << 20
+
+
+class Slabs:
+    """Lays matrices end to end, since on its own a small one would get no huge pages."""
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes > len(self._room):
+            self._room = torch.empty(max(tensor.nbytes, _SLAB_BYTES), dtype=torch.uint8)
+        place, self._room = self._room.tensor_split([tensor.nbytes])
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 @dataclass(frozen=True)
 class Panels:
     data: Tensor
@@ -28,7 +44,7 @@ class Panels:
     outputs: int
 
     @classmethod
-    def pack(cls, weight: Tensor, dtype: torch.dtype) -> "Panels":
+    def pack(cls, weight: Tensor, dtype: torch.dtype, slabs: Slabs) -> "Panels":
         *stack, outputs, inputs = weight.shape
         scales, group = None, 1
         if dtype == torch.int8:
@@ -38,7 +54,7 @@ class Panels:
         else:
             padded = functional.pad(weight.to(dtype), (0, 0, 0, -outputs % WIDTH))
         panels = padded.view(*stack, -1, WIDTH, padded.shape[-1] // group, group)
-        return cls(panels.transpose(-2, -3).contiguous(), scales, inputs, outputs)
+        return cls(slabs.copy(panels.transpose(-2, -3)), scales, inputs, outputs)
 
     @property
     def count(self) -> int:

@@ -15,6 +15,7 @@ from lwt_engine.ops.cpu.vectors import fma, load, splat, store
 _FLOOR = float32(1e-25)
 _PREFETCH_AHEAD = 1024
 _KEYS_AT_ONCE = 256
+_TOKENS_AHEAD = 2
 
 
 class Grid(NamedTuple):
@@ -49,40 +50,54 @@ def _cell(grid: Grid, row: int, outer: int, inner: int) -> Floats:
 
 
 @inline
-def _advance(a: Recurrence, state: Floats, token: int, outer: int, inner: int) -> None:
+def _gates(a: Recurrence, token: int, outer: int, inner: int, keys: range, gates: Floats) -> None:
+    log_gate = _cell(a.log_gate, token, outer, inner)
+    if a.log_gate.channel:
+        for i in range(len(keys)):
+            gates[i] = exp(log_gate[keys.start + i])
+    else:
+        gate = exp(log_gate[0])
+        for i in range(len(keys)):
+            gates[i] = gate
+
+
+@inline
+def _advance(a: Recurrence, state: Floats, token: int, outer: int, inner: int, is_cold: bool) -> None:
     q, k = _cell(a.q, token, outer, inner), _cell(a.k, token, outer, inner)
     v, y = _cell(a.v, token, outer, inner), _cell(a.y, token, outer, inner)
-    log_gate, gates = _cell(a.log_gate, token, outer, inner), stack_floats(_KEYS_AT_ONCE)
     whole_vectors, scale = a.value_size - a.value_size % WIDTH, float32(a.scale)
-    zeros, floor = splat(0, WIDTH), splat(_FLOOR, WIDTH)
+    zeros, floor, gates = splat(0, WIDTH), splat(_FLOOR, WIDTH), stack_floats(_KEYS_AT_ONCE)
     for j in range(whole_vectors, a.value_size):
         y[j] = 0
 
     for top in range(0, a.key_size, _KEYS_AT_ONCE):
-        keys = min(_KEYS_AT_ONCE, a.key_size - top)
-        if a.log_gate.channel:
-            for i in range(keys):
-                gates[i] = exp(log_gate[top + i])
-        else:
-            gates[0] = exp(log_gate[0])
+        keys = range(top, min(top + _KEYS_AT_ONCE, a.key_size))
+        _gates(a, token, outer, inner, keys, gates)
         for j in range(0, whole_vectors, WIDTH):
             values, sums = load(at(v, j), zeros), zeros
-            for i in range(keys):
-                row, gate = at(state, (top + i) * a.value_size + j), gates[i * a.log_gate.channel]
-                for line in range(0, WIDTH, CACHE_LINE // 4):
-                    prefetch(at(row, _PREFETCH_AHEAD + line))
-                written = fma(splat(k[top + i], WIDTH), values, floor)
-                updated = fma(splat(gate, WIDTH), load(row, zeros), written)
+            for i in keys:
+                row = at(state, i * a.value_size + j)
+                if is_cold:
+                    for line in range(0, WIDTH, CACHE_LINE // 4):
+                        prefetch(at(row, _PREFETCH_AHEAD + line))
+                written = fma(splat(k[i], WIDTH), values, floor)
+                updated = fma(splat(gates[i - top], WIDTH), load(row, zeros), written)
                 store(row, updated)
-                sums = fma(splat(q[top + i], WIDTH), updated, sums)
+                sums = fma(splat(q[i], WIDTH), updated, sums)
             store(at(y, j), fma(splat(scale, WIDTH), sums, load(at(y, j), zeros) if top else zeros))
         if whole_vectors < a.value_size:
-            for i in range(keys):
-                row, gate = at(state, (top + i) * a.value_size), gates[i * a.log_gate.channel]
-                key, query = k[top + i], q[top + i] * scale
+            for i in keys:
+                row, gate = at(state, i * a.value_size), gates[i - top]
+                key, query = k[i], q[i] * scale
                 for j in range(whole_vectors, a.value_size):
                     row[j] = element = gate * row[j] + (key * v[j] + _FLOOR)
                     y[j] += query * element
+
+
+@inline
+def _fetch(grid: Grid, token: int, outer: int, inner: int, size: int) -> None:
+    for i in range(0, size, CACHE_LINE // 4):
+        prefetch(at(_cell(grid, token, outer, inner), i))
 
 
 @Kernel
@@ -97,4 +112,11 @@ def recurrence(arguments: Any, start: int, stop: int, column: int) -> None:
             state = _cell(a.pool, a.sequences.slots[sequence], outer, inner)
             # One state for all the tokens: it stays in the first-level cache.
             for token in range(first, end):
-                _advance(a, state, token, outer, inner)
+                if token + _TOKENS_AHEAD < end:
+                    # Rows are too far apart for the processor to see them coming.
+                    for grid in a.q, a.k:
+                        _fetch(grid, token + _TOKENS_AHEAD, outer, inner, a.key_size)
+                    for grid in a.v, a.y:
+                        _fetch(grid, token + _TOKENS_AHEAD, outer, inner, a.value_size)
+                    _fetch(a.log_gate, token + _TOKENS_AHEAD, outer, inner, 1)
+                _advance(a, state, token, outer, inner, token == first)

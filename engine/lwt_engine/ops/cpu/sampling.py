@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from numpy import float32, int32
+from numpy import float32, int32, uint32
 
-from lwt_engine.ops.cpu.intrinsics import at, float_from_bits
+from lwt_engine.ops.cpu.intrinsics import at, bits_at, float_from_bits
 from lwt_engine.ops.cpu.jit import Counts, Flags, Floats, Indices, Kernel, inline
 from lwt_engine.ops.cpu.scalar import exp
 from lwt_engine.ops.interface import NOT_FINITE
@@ -18,7 +18,6 @@ _BLOCK = 256
 
 class Sample(NamedTuple):
     logits: Floats
-    logit_bits: Counts
     stride: int
     vocab: int
     slots: Indices
@@ -47,21 +46,29 @@ def _is_finite(bits: Counts, size: int) -> bool:
 
 
 @inline
-def _adjust(a: Sample, logits: Floats, slot: int, scores: Floats) -> Any:
-    """Write the biased, penalized and masked scores; return the greatest."""
+def _adjust(a: Sample, logits: Floats, slot: int, scores: Floats) -> None:
+    """Write the biased, penalized and masked scores."""
     offset = slot * a.vocab
     bias, allowed, counts = at(a.bias, offset), at(a.allowed, offset), at(a.counts, offset)
     penalty = a.repetition_penalty[slot]
     presence, frequency = a.presence_penalty[slot], a.frequency_penalty[slot]
-    best = _MASKED
+    is_penalized = penalty != 1 or presence != 0 or frequency != 0
     for i in range(a.vocab):
         score = logits[i] + bias[i]
-        penalized = score / penalty if score > 0 else score * penalty
-        penalized -= presence + frequency * float32(counts[i])
-        score = penalized if counts[i] > 0 else score
-        scores[i] = score = score if allowed[i] else _MASKED
-        best = max(best, score)
-    return best
+        if is_penalized:
+            penalized = score / penalty if score > 0 else score * penalty
+            penalized -= presence + frequency * float32(counts[i])
+            score = penalized if counts[i] > 0 else score
+        scores[i] = score if allowed[i] else _MASKED
+
+
+@inline
+def _greatest(bits: Counts, size: int) -> Any:
+    """By the bits, which LLVM vectorizes. Those of negative floats sort backwards."""
+    highest, lowest = int32(bits[0]), uint32(bits[0])
+    for i in range(size):
+        highest, lowest = max(highest, bits[i]), min(lowest, uint32(bits[i]))
+    return float_from_bits(highest if highest >= 0 else int32(lowest))
 
 
 @inline
@@ -123,7 +130,8 @@ def _draw(weights: Floats, size: int, least: Any, draw: float) -> int:
 @inline
 def _choose(a: Sample, row: int, slot: int) -> int:
     scores = weights = at(a.scratch, row * a.vocab)
-    best = _adjust(a, at(a.logits, row * a.stride), slot, scores)
+    _adjust(a, at(a.logits, row * a.stride), slot, scores)
+    best = _greatest(bits_at(scores), a.vocab)
     if a.temperature[slot] == 0:
         return _find(scores, a.vocab, best)
     sharpness = float32(1) / a.temperature[slot]
@@ -143,7 +151,7 @@ def sample(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     for row in range(start, stop):
         a.tokens[row] = 0
-        if a.draws[row] >= 0 and not _is_finite(at(a.logit_bits, row * a.stride), a.vocab):
+        if a.draws[row] >= 0 and not _is_finite(bits_at(at(a.logits, row * a.stride)), a.vocab):
             a.tokens[row] = NOT_FINITE
         elif a.draws[row] >= 0:
             slot = a.slots[row]
