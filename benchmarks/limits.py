@@ -1,12 +1,11 @@
 """What this machine's memory and arithmetic allow, on all the threads that the engine uses."""
 
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import joblib
 import torch
 
-from lwt_engine.backends import cpu_backend
 from lwt_engine.ops.cpu.integers import BLOCK_WORDS, DOTS, GROUP, add_dots, begin_dots, end_dots
 from lwt_engine.ops.cpu.intrinsics import at, prefetch
 from lwt_engine.ops.cpu.jit import Counts, Floats, Kernel, Weights
@@ -18,14 +17,6 @@ _MEMORY_BYTES = 1 << 30
 _CELLS = 256
 _STEPS = 1 << 15
 _ROWS = 6
-_TRIES = 5
-
-
-class Limits(NamedTuple):
-    bytes_read: float
-    float_operations: float
-    integer_operations: float
-    """Each in a second. A multiply-add counts as two."""
 
 
 class _Read(NamedTuple):
@@ -76,27 +67,35 @@ def _multiply_integers(arguments: Any, _start: int, _stop: int, cell: int) -> No
     store_tile(at(a.out, cell * _ROWS * WIDTH), WIDTH, end_dots(tile, dots, a.words, BLOCK_WORDS))
 
 
-def measure() -> Limits:
-    """The best of several tries, and of several ways to read: a limit should be hard to reach."""
-    threads = cpu_backend(None).ops.threads  # type: ignore[attr-defined]
-    data, out = torch.ones(_MEMORY_BYTES // 4), torch.empty(_CELLS * _ROWS * WIDTH)
+class Machine:
+    """Each figure is the best of a few tries, as a limit should be, and is for one second."""
 
-    def best_rate(function: Callable[..., None], arguments: Any, amount: int) -> float:
-        program, kernel, seconds = Program(threads), Kernel(function, cache=False), []
+    def __init__(self) -> None:
+        self._threads = joblib.cpu_count(only_physical_cores=True)
+        self._data, self._out = torch.ones(_MEMORY_BYTES // 4), torch.empty(_CELLS * _ROWS * WIDTH)
+        self._reader = Kernel(_read, cache=False)
+
+    def bytes_read(self) -> float:
+        size = len(self._data) // _CELLS
+        ways = (
+            _Read(self._data, size, n, ahead, self._out) for n in (1, 2, 8) for ahead in (0, 1024)
+        )
+        return max(_MEMORY_BYTES / self._seconds(self._reader, way) for way in ways)
+
+    def operations(self) -> tuple[float, float]:
+        """In float32 and in int8. A multiply-add counts as two."""
+        words = torch.ones(_ROWS * BLOCK_WORDS, dtype=torch.int32)
+        weights = torch.ones(2 * GROUP * WIDTH, dtype=torch.int8)
+        operands = _Arithmetic(self._data, words, weights, self._out)
+        kernels = (Kernel(f, cache=False) for f in (_multiply_floats, _multiply_integers))
+        floats, integers = (min(self._seconds(k, operands) for _ in range(5)) for k in kernels)
+        count = 2 * _CELLS * _STEPS * _ROWS * TALL_WIDTH
+        return count / floats, GROUP * count / integers
+
+    def _seconds(self, kernel: Kernel, arguments: Any) -> float:
+        program = Program(self._threads)
         program.begin_stage(1)
         program.add(kernel, arguments, 1, _CELLS)
-        for _ in range(_TRIES):
-            started = time.perf_counter()
-            program(1)
-            seconds.append(time.perf_counter() - started)
-        return amount / min(seconds)
-
-    ways = [_Read(data, len(data) // _CELLS, n, ahead, out) for n in (1, 4) for ahead in (0, 1024)]
-    words = torch.ones(_ROWS * BLOCK_WORDS, dtype=torch.int32)
-    operands = _Arithmetic(data, words, torch.ones(2 * GROUP * WIDTH, dtype=torch.int8), out)
-    operations = 2 * _CELLS * _STEPS * _ROWS * TALL_WIDTH
-    return Limits(
-        max(best_rate(_read, way, _MEMORY_BYTES) for way in ways),
-        best_rate(_multiply_floats, operands, operations),
-        best_rate(_multiply_integers, operands, GROUP * operations),
-    )
+        started = time.perf_counter()
+        program(1)
+        return time.perf_counter() - started

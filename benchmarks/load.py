@@ -26,7 +26,9 @@ class Stream(asyncio.Protocol):
     delay: float = 0
     started: float = 0
     arrivals: list[float] = field(default_factory=list)
-    """Of each piece of the reply that holds an event."""
+    """Of each piece of the reply that holds any text."""
+    counts: list[int] = field(default_factory=list)
+    """How many events each holds."""
 
     @classmethod
     def of(cls, fields: Fields, prompt_tokens: int, max_tokens: int, delay: float = 0) -> "Stream":
@@ -40,6 +42,11 @@ class Stream(asyncio.Protocol):
     @property
     def gaps(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
+
+    @property
+    def seconds_a_token(self) -> list[float]:
+        """Tokens that come together share the wait."""
+        return [gap / count for gap, count in zip(self.gaps, self.counts[1:], strict=True)]
 
     async def run(self, url: str) -> None:
         address, body, loop = urlsplit(url), json.dumps(self.body), asyncio.get_running_loop()
@@ -57,7 +64,8 @@ class Stream(asyncio.Protocol):
             raise RuntimeError(f"A stream was cut short: {self._tail!r}")
 
     def data_received(self, data: bytes) -> None:
-        if b'"text":' in data:
+        if count := data.count(b'"text":'):
+            self.counts.append(count)
             self.arrivals.append(time.perf_counter())
         self._tail = (self._tail + data)[-512:]
 

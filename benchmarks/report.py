@@ -11,7 +11,8 @@ from lwt_engine.models.families import tensor_shapes
 from lwt_engine.models.untrained import LWT_80M
 
 MAMBA, LWT = "Mamba-2", "LWT-80M"
-SAMPLED, GREEDY, PREFILL, MEMORY, LIMITS = "sampled", "greedy", "prefill", "memory", "limits"
+SAMPLED, GREEDY, PREFILL, MEMORY = "sampled", "greedy", "prefill", "memory"
+BANDWIDTH, ARITHMETIC = "bandwidth", "arithmetic"
 
 _BYTES_A_WEIGHT = {"float16": 2, "int8": 1}
 _HEADLINE_PROMPT = 2048
@@ -74,9 +75,12 @@ def _ratios(records: list[Record]) -> Iterator[list[str]]:
         peer = {w: _values(records, MAMBA, w, PEER, work, size) for w in _BYTES_A_WEIGHT}
         yield row(f"{MAMBA}, {label}, against {PEER}", ours(MAMBA, work, size), peer.__getitem__)
     if alone := ours(LWT, SAMPLED, 1)("float16"):
-        read = max(_values(records, LWT, "", "", LIMITS, figure="bytes_read")) / weights_a_token()
+        limits = {
+            w: [read / size / weights_a_token() for read in _values(records, LWT, w, "", BANDWIDTH)]
+            for w, size in _BYTES_A_WEIGHT.items()
+        }
         label = f"{LWT}, 1 stream, against bandwidth ÷ bytes a token"
-        yield row(label, ours(LWT, SAMPLED, 1), lambda w: [read / _BYTES_A_WEIGHT[w]] * len(alone))
+        yield row(label, ours(LWT, SAMPLED, 1), limits.__getitem__)
         label = f"{LWT}, 32 streams, against 1 in float16"
         yield row(label, ours(LWT, SAMPLED, 32), lambda _: [median(alone)] * len(alone))
 
@@ -118,8 +122,10 @@ def _model_tables(records: list[Record], model: str) -> Iterator[str]:
 
 
 def markdown(records: list[Record]) -> str:
-    limits = [record.figures for record in records if record.work == LIMITS]
-    read, floats, integers = (_spread([each[name] / 1e9 for each in limits]) for name in limits[0])
+    read, floats, integers = (
+        _spread([record.figures[name] / 1e9 for record in records if record.work == work])
+        for work, name in ((BANDWIDTH, "rate"), (ARITHMETIC, "floats"), (ARITHMETIC, "integers"))
+    )
     parts = [
         f"Limits: {read} GB/s read, {floats} GFLOP/s in float32, {integers} GOP/s in int8.\n",
         _table(["Ours over HTTP", *_BYTES_A_WEIGHT], _ratios(records)),

@@ -12,7 +12,7 @@ import psutil
 import typer
 from msgspec.structs import replace
 
-from benchmarks.contenders import PROMPT_TOKENS, p99, peak_bytes
+from benchmarks.contenders import PROMPT_TOKENS, OverHttp, p99, peak_bytes
 from benchmarks.launch import running_server
 from benchmarks.load import PROMPT_VOCABULARY, Stream, run_all, seconds_for
 from benchmarks.throughput import MODELS
@@ -39,7 +39,7 @@ def flat_cost(url: str) -> str:
 
     def gap(fields: dict[str, str]) -> float:
         run_all(url, [stream := Stream.of(fields, 1, 64)])
-        return 1000 * median(stream.gaps)
+        return 1000 * median(stream.seconds_a_token)
 
     sessions = session(512), session(100_000)
     short, long = map(median, zip(*([*map(gap, sessions)] for _ in range(7)), strict=True))
@@ -49,9 +49,11 @@ def flat_cost(url: str) -> str:
 def beside_a_long_prompt(url: str, streams: int) -> str:
     """The replies' gaps while the prompt is read, against their median with no prompt."""
     run_all(url, quiet := [Stream.of({}, PROMPT_TOKENS, 128) for _ in range(streams)])
-    usual = median(gap for stream in quiet for gap in stream.gaps)
-    replies = [Stream.of({}, PROMPT_TOKENS, 400) for _ in range(streams)]
-    reader = Stream.of({}, LONG_PROMPT, 1, delay=quiet[0].arrivals[40] - quiet[0].started)
+    usual = median(gap for stream in quiet for gap in stream.seconds_a_token)
+    replies = [Stream.of({}, PROMPT_TOKENS, 200 + 800 // streams) for _ in range(streams)]
+    reader = Stream.of(
+        {}, LONG_PROMPT, 1, delay=quiet[0].arrivals[len(quiet[0].arrivals) // 3] - quiet[0].started
+    )
     run_all(url, [*replies, reader])
     spans = (span for reply in replies for span in pairwise(reply.arrivals))
     worst = p99([b - a for a, b in spans if reader.started < b <= reader.arrivals[0]])
@@ -98,7 +100,7 @@ def http_side(trivial: Path) -> Iterator[str]:
                 busy = sum(process.cpu_times()[:2]) - busy
                 runs.append([streams * tokens / amount for amount in (seconds, busy)])
             rate, per_core = map(median, zip(*runs, strict=True))
-            yield f"{streams} streams: {rate:,.0f} tokens/s; {per_core:,.0f} for each second of the HTTP process"
+            yield f"{streams} streams: {rate:,.0f} tokens/s; {per_core:,.0f} in a second of HTTP"
 
 
 PARTS = "http", "context", "gaps", "memory"
@@ -118,6 +120,7 @@ def main(
         for name, config in MODELS.items():
             folder = write_untrained(Path(scratch, name), config)
             with running_server(folder, "--device", "cpu", "--weights", weights) as server:
+                OverHttp(server.url, server.process.pid).warm_up(33)
                 if "context" in parts:
                     print(f"{name},", flat_cost(server.url))
                 for streams in (1, 4, 32) if "gaps" in parts else ():

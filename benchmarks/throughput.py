@@ -39,8 +39,6 @@ PRECISIONS: tuple[Weights, ...] = "float16", "int8"
 _SAMPLINGS = {report.SAMPLED: 1.0, report.GREEDY: 0.0}
 # Plain torch reads a prompt a token at a time.
 _LONGEST_PLAIN_PROMPT = 256
-# Short prompts are timed this many tokens' worth of times, being noisier.
-_LEAST_PREFILL_TOKENS = 128
 
 Entrants = dict[tuple[str, str], Contender]
 """By precision and kind."""
@@ -72,18 +70,26 @@ def _check_same_model(ours: Contender, peer: Contender) -> None:
 
 
 def _race(
-    model: str, entrants: Entrants, streams: list[int], prompts: list[int], repeats: int
+    model: str,
+    entrants: Entrants,
+    machine: Worker,
+    sizes: tuple[list[int], list[int]],
+    repeats: int,
 ) -> list[Record]:
     """The contenders take turns, so that a drift in the machine's speed falls on all."""
-    records: list[Record] = []
+    (streams, prompts), (floats, integers) = sizes, machine.call("operations")
+    records = [
+        Record(model, "", "", report.ARITHMETIC, 0, {"floats": floats, "integers": integers})
+    ]
 
     def time_each(work: str, size: int, run: Callable[[Contender], Figures], *but: str) -> None:
         print(f"{model}: {work}, {size}", file=sys.stderr)
-        rounds = repeats * (
-            math.ceil(_LEAST_PREFILL_TOKENS / size) if work == report.PREFILL else 1
-        )
-        for _ in range(rounds):
+        is_brief = size <= (256 if work == report.PREFILL else 1)
+        for _ in range(repeats * (3 if is_brief else 1)):
             for (weights, kind), contender in entrants.items():
+                if (kind, work, size) == (HTTP, report.SAMPLED, 1):
+                    bandwidth = {"rate": machine.call("bytes_read")}
+                    records.append(Record(model, weights, "", report.BANDWIDTH, 0, bandwidth))
                 if kind not in but:
                     records.append(Record(model, weights, kind, work, size, run(contender)))
 
@@ -120,9 +126,7 @@ def main(
             if peer := entrants.get(("float16", PEER)):
                 _check_same_model(entrants["float16", HTTP], peer)
             machine = stack.enter_context(worker("limits"))
-            records.append(Record(name, "", "", report.LIMITS, 0, machine.call("measure")))
-            records += _race(name, entrants, streams, prompt, repeats)
-            records.append(Record(name, "", "", report.LIMITS, 0, machine.call("measure")))
+            records += _race(name, entrants, machine, (streams, prompt), repeats)
     out.mkdir(parents=True, exist_ok=True)
     (out / "records.json").write_text(json.dumps(records))
     print(report.markdown(records))

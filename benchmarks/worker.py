@@ -19,9 +19,10 @@ SLOTS = 128
 def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[..., Any]]:
     # Only the one kind's libraries, so that its memory and its threads are its own.
     if kind == "limits":
-        from benchmarks.limits import measure
+        from benchmarks.limits import Machine
 
-        return {"measure": lambda: measure()._asdict()}
+        machine = Machine()
+        return {"bytes_read": machine.bytes_read, "operations": machine.operations}
     if kind == "llama.cpp":
         from benchmarks.llama import Llama
 

@@ -19,7 +19,7 @@ from lwt_engine.settings import MOST_SLOTS, NO_SNAPSHOTS, Budgets, ComputePath, 
 # A GPU needs long steps to be kept busy, and a few rows cannot hide the host's work on a step.
 GPU_PREFILL_BUDGET = 2048
 GPU_TOKENS_A_SYNC = 8
-GPU_BESIDE_REPLIES = 384
+GPU_BESIDE_REPLIES = 256
 
 _TYPES: dict[Weights, torch.dtype] = {"float16": torch.float16, "int8": torch.int8}
 
@@ -38,8 +38,8 @@ class Backend:
     description: str
     prefill_budget: int = 256
     tokens_a_sync: int = 1
-    beside_replies: int = 16
-    """Prompt tokens that take about twice as long as one reply's step."""
+    beside_replies: int = 6
+    """Prompt tokens that take about as long as one reply's step."""
 
 
 def find_gpu() -> Gpu:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lwt_engine.messages import Request
 
 # A reply's token costs about this many of a prompt's, since its state comes from memory.
-_FOR_EACH_OTHER = 3
+_FOR_EACH_OTHER = 2
 
 
 @dataclass(eq=False, slots=True)

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from lwt_engine import wire
 from lwt_engine.errors import EngineError
 from lwt_engine.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Budgets, Device, Weights
+from lwt_server.importing import commands
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -155,6 +156,10 @@ def serve(
             raise server.failure
     except (EngineError, StartError) as error:
         raise SystemExit(f"Error: {error}") from None
+
+
+app.command("import")(commands.import_model)
+app.command()(commands.inspect)
 
 
 @app.command()

@@ -17,7 +17,6 @@ from lwt_engine.ops.cpu.target import WIDTH
 from lwt_engine.ops.cpu.vectors import load_one
 from lwt_engine.ops.int8 import quantize
 
-
 _SLAB_BYTES = 64 << 20
 
 

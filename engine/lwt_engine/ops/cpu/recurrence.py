@@ -62,7 +62,9 @@ def _gates(a: Recurrence, token: int, outer: int, inner: int, keys: range, gates
 
 
 @inline
-def _advance(a: Recurrence, state: Floats, token: int, outer: int, inner: int, is_cold: bool) -> None:
+def _advance(
+    a: Recurrence, state: Floats, token: int, outer: int, inner: int, is_cold: bool
+) -> None:
     q, k = _cell(a.q, token, outer, inner), _cell(a.k, token, outer, inner)
     v, y = _cell(a.v, token, outer, inner), _cell(a.y, token, outer, inner)
     whole_vectors, scale = a.value_size - a.value_size % WIDTH, float32(a.scale)
