@@ -5,7 +5,7 @@ TORCH_INDEX ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: run setup test lint bench bench-features bench-steadiness bench-sessions soak kernels-check
+.PHONY: run setup test lint bench bench-features bench-steadiness bench-sessions soak kernels-check cpu-kernels-check
 
 run: .venv/runtime.stamp
 	$(BIN)/lwt serve $(ARGS)
@@ -17,6 +17,9 @@ test: kernels-check
 
 kernels-check: setup
 	$(BIN)/python -m benchmarks.kernels_check
+
+cpu-kernels-check: setup
+	$(BIN)/python -m benchmarks.cpu_kernels_check
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Compiles every GPU kernel for every supported GPU, with none present, and prints its costs.
 
-The kernels are those that an engine records at the LWT-80M shape, specialized by Triton's own
+The kernels are those that an engine records for each of `MODELS`, specialized by Triton's own
 launcher for their real arguments.
 """
 
@@ -17,13 +17,15 @@ from typing import Annotated, Any, NamedTuple
 import joblib
 import triton
 import typer
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
 from lwt_engine.backends import Gpu, gpu_backend, start_engine
-from lwt_engine.models.untrained import LWT_80M, save_untrained
+from lwt_engine.config import ModelConfig
+from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
 from lwt_engine.ops.gpu.program import Launch, Program
 from lwt_engine.ops.interface import CPU
-from lwt_engine.settings import DEFAULT_POOL_BYTES
+from lwt_engine.settings import DEFAULT_POOL_BYTES, Weights
 
 TARGETS = {
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
@@ -32,6 +34,14 @@ TARGETS = {
     "gfx90a": GPUTarget("hip", "gfx90a", 64),
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "sm_90": GPUTarget("cuda", 90, 32),
+}
+_WIRED = replace(LWT_80M, layers=1, gate="channel", merge="sum", router_softmax="all")
+MODELS: dict[str, tuple[ModelConfig, Weights]] = {
+    "LWT-80M": (LWT_80M, "float16"),
+    "LWT-80M in int8": (replace(LWT_80M, layers=1), "int8"),
+    "another wiring": (replace(_WIRED, qk_map="silu", head_norm="each_bank"), "float16"),
+    "Mamba-2": (replace(MAMBA2_130M, layers=1), "float16"),
+    "microgpt": (MICROGPT, "float16"),
 }
 NO_SPILLS_ON = "gfx1151"
 MOST_SHARED_BYTES = {"hip": 64 << 10, "cuda": 227 << 10}
@@ -60,8 +70,8 @@ class _AbsentGpu:
         return TARGETS[self.name]
 
 
-def _launches(folder: Path) -> Iterator[Launch]:
-    backend = gpu_backend(Gpu(CPU, "absent", "any"), "kernels")
+def _launches(folder: Path, weights: Weights) -> Iterator[Launch]:
+    backend = gpu_backend(Gpu(CPU, "absent", "any"), "kernels", weights)
     # A pool over 2 GiB is addressed with other instructions.
     for pool_bytes in (DEFAULT_POOL_BYTES, 3 << 30):
         runner = start_engine(folder, backend, pool_bytes, None).runner
@@ -104,7 +114,7 @@ def compile_for(target: str, launches: list[Launch]) -> list[Cost]:
 
 
 def _compile_model(target: str, folder: Path) -> list[Cost]:
-    return compile_for(target, list(_launches(folder)))
+    return compile_for(target, list(_launches(folder, MODELS[folder.name][1])))
 
 
 def faults(target: str, costs: list[Cost]) -> Iterator[str]:
@@ -117,18 +127,26 @@ def faults(target: str, costs: list[Cost]) -> Iterator[str]:
 
 def main(
     targets: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    every_model: Annotated[
+        bool, typer.Option(help=f"Or else only LWT-80M, on all but {NO_SPILLS_ON}.")
+    ] = False,
 ) -> None:
     if unknown := set(targets or ()) - TARGETS.keys():
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(TARGETS)}.")
-    targets, found = targets or list(TARGETS), list[str]()
-    workers = min(len(targets), joblib.cpu_count())
+    found = list[str]()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+        ProcessPoolExecutor(joblib.cpu_count(), multiprocessing.get_context("spawn")) as pool,
     ):
-        folders = [save_untrained(Path(scratch), LWT_80M)] * len(targets)
-        for target, costs in zip(targets, pool.map(_compile_model, targets, folders), strict=True):
-            print(f"\n{target:<64}{'registers':>10}{'spilled B':>10}{'shared B':>10}")
+        folders = [save_untrained(Path(scratch, name), MODELS[name][0]) for name in MODELS]
+        jobs = {
+            (target, folder.name): pool.submit(_compile_model, target, folder)
+            for target in targets or TARGETS
+            for folder in (folders if every_model or target == NO_SPILLS_ON else folders[:1])
+        }
+        for (target, model), job in jobs.items():
+            title, costs = f"{target}, {model}", job.result()
+            print(f"\n{title:<64}{'registers':>10}{'spilled B':>10}{'shared B':>10}")
             for kernel, *usage in costs:
                 print(f"{kernel:<64}" + "".join(f"{amount:>10}" for amount in usage))
             found += faults(target, costs)

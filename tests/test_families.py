@@ -11,10 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from lwt_engine.checks.each_op import op_errors
 from lwt_engine.checks.whole_model import check_engine
-from lwt_engine.config import MicroGPTConfig, read_config
+from lwt_engine.config import read_config
 from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError, RequestError
 from lwt_engine.messages import Request, Sampling
+from lwt_engine.models import untrained
 from lwt_engine.models.checkpoint import fingerprint, load_model
 from lwt_engine.models.untrained import MAMBA2_130M, save_untrained
 from lwt_engine.ops.cpu.backend import CpuOps
@@ -28,17 +29,7 @@ MAMBA2_VARIANTS = {
     "short": {"n_groups": 4, "use_conv_bias": False, "conv_kernel": 2, "eos_token_id": [7, 9]},
 }
 MAMBA2 = replace(MAMBA2_130M, vocab_size=50, dim=16, layers=1, heads=2, head_dim=8, state_size=16)
-MICROGPT = MicroGPTConfig(
-    model_type="microgpt",
-    format=1,
-    vocab_size=27,
-    layers=2,
-    bos_token_id=26,
-    eos_token_id=26,
-    dim=16,
-    mlp_dim=64,
-    window=16,
-)
+MICROGPT = replace(untrained.MICROGPT, layers=2)
 ENDLESS = Sampling(seed=0, ignore_eos=True)
 
 

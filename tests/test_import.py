@@ -228,3 +228,14 @@ def test_inspect_lists_any_file(nano, tmp_path):
     status, output = run("inspect", tmp_path / "odd.safetensors")
     assert status == 0
     assert re.search(r"\[bold]7 +F32 +\[2, 0] +\?\nsteps +I64 +\[] +\?\nNot readable", output)
+
+
+def test_a_stack_of_gains_may_be_transposed_like_the_matrices(tmp_path):
+    tensors = {
+        n: w.mT.contiguous() if w.dim() > 1 and n != "embed" else w for n, w in WEIGHTS.items()
+    }
+    status, output = run(
+        "import", foreign(tmp_path, tensors), tmp_path / "out", *ALL_BUT_THE_ROUTER
+    )
+    assert status == 0, output
+    assert_is_nano(tmp_path / "out")

@@ -175,7 +175,7 @@ def test_narrow_vectors_on_the_oldest_x86():
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     files = [
         __file__.replace("test_ops", name)
-        for name in ("test_ops", "test_small_ops", "test_sampling")
+        for name in ("test_ops", "test_small_ops", "test_int8", "test_sampling")
     ]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not chunked and not gpu"]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)

@@ -60,7 +60,7 @@ class Loader(Generic[Matrix]):
         return self._ops.pack(torch.cat([self._read(n) for n in names]), dtype or self._dtype)
 
     def floats(self, name: str) -> Tensor:
-        return self._read(name).to(self._ops.device, torch.float32)
+        return self._read(name).to(self._ops.device, torch.float32).contiguous()
 
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.floats(name), eps)

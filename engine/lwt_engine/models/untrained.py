@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from lwt_engine.config import LWTConfig, Mamba2Config, ModelConfig
+from lwt_engine.config import LWTConfig, Mamba2Config, MicroGPTConfig, ModelConfig
 from lwt_engine.models.checkpoint import save_model
 from lwt_engine.models.families import tensor_shapes
 
@@ -33,6 +33,17 @@ MAMBA2_130M = Mamba2Config(
     groups=1,
     tie_word_embeddings=True,
     eos_token_id=0,
+)
+MICROGPT = MicroGPTConfig(
+    model_type="microgpt",
+    format=1,
+    vocab_size=27,
+    layers=1,
+    bos_token_id=26,
+    eos_token_id=26,
+    dim=16,
+    mlp_dim=64,
+    window=16,
 )
 
 

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, ClassVar, TypeVar, cast, get_type_hints
 
 import numba
 import torch
@@ -57,17 +57,19 @@ class Kernel:
     what its columns are. Cells run in any order, on any thread, and check no bounds.
     """
 
+    compiled: ClassVar[dict[tuple["Kernel", Any], Any]] = {}
+    """For each kernel and type of arguments. Programs rely on these staying alive."""
+
     def __init__(self, function: Callable[[Any, int, int, int], None], cache: bool = True) -> None:
         self._function, self._options = function, _OPTIONS | {"cache": cache}
-        self._compiled: dict[Any, Any] = {}
 
     def bind(self, arguments: tuple[Any, ...]) -> tuple[int, bytes]:
         """The address to call, and the named tuple as a struct."""
         kind, packed = _lay_out(arguments, type(arguments))
-        if kind not in self._compiled:
+        if (self, kind) not in self.compiled:
             signature = types.void(types.CPointer(kind), *[types.int64] * 3)
-            self._compiled[kind] = numba.cfunc(signature, **self._options)(self._function)
-        return int(self._compiled[kind].address), packed
+            self.compiled[self, kind] = numba.cfunc(signature, **self._options)(self._function)
+        return int(self.compiled[self, kind].address), packed
 
 
 def _lay_out(value: Any, hint: Any) -> tuple[Any, bytes]:

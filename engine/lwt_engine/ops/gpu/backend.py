@@ -95,7 +95,7 @@ class GpuOps:
         buffers = x, *weight, gain, eps, residual, gate_bias, out, self._stage.count
         sizes = x.stride(0), inputs, outputs, first_gate
         for bucket in self._stage.buckets:
-            tile = choose_tile(bucket, weight.shape)
+            tile = choose_tile(bucket, weight.values)
             grid = tile.grid(bucket.rows, outputs)
             bucket.add(matmul.linear, grid, *buffers, *sizes, **tile._asdict())
         return out
@@ -191,7 +191,7 @@ class GpuOps:
 
         def by_row(bucket: Bucket) -> None:
             def add(kernel: Any, rows: int, weight: Matrix, *arguments: Any) -> None:
-                tile = choose_tile(bucket, weight.shape)
+                tile = choose_tile(bucket, weight.values)
                 bucket.add(kernel, tile.grid(rows, weight.shape[1]), *arguments, **tile._asdict())
 
             premix = x, experts.router.values, *experts.premix, *normed, chosen, shares, mixed
@@ -203,7 +203,7 @@ class GpuOps:
 
         def by_expert(bucket: Bucket) -> None:
             def add(kernel: Any, weight: Matrix, *arguments: Any) -> None:
-                tile = choose_tile(bucket, weight.shape, active)
+                tile = choose_tile(bucket, weight.values, active)
                 grid = *tile.grid(bucket.rows, weight.shape[1]), count
                 bucket.add(kernel, grid, *arguments, capacity, **tile._asdict())
 

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lwt_engine.ops.gpu.program import Bucket
@@ -27,18 +29,22 @@ class Tile(NamedTuple):
 
 
 SMALL = Tile(16, 32, 64, num_warps=2)
+# Deeper float32 products spill on RDNA.
+_SHALLOW = SMALL._replace(DEPTH=16)
 _LARGER = Tile(64, 128, 32, num_warps=8), Tile(32, 64, 64)
 
 
-def choose_tile(bucket: Bucket, weight_shape: tuple[int, ...], active: int = 1) -> Tile:
+def choose_tile(bucket: Bucket, weight: Tensor, active: int = 1) -> Tile:
     """For a matrix, or for a stack of experts of which each row takes `active`."""
-    *stack, outputs, inputs = weight_shape
+    *stack, outputs, inputs = weight.shape
     if bucket.is_exact:
         depth = next_power_of_2(inputs)
         columns = min(cdiv(_WEIGHTS_OF_A_WARP, depth), next_power_of_2(outputs))
         columns = max(columns, next_power_of_2(cdiv(outputs, _LONGEST_GRID_AXIS)))
         # One warp sums with no barrier and no shared memory.
         return Tile(1, columns, depth, min(cdiv(depth, _WEIGHTS_OF_A_WARP), 8))
+    if weight.dtype == torch.float32:
+        return _SHALLOW
     groups = math.prod(stack)
     rows = bucket.rows * active // groups
     for tile in _LARGER:
