@@ -57,7 +57,7 @@ def weights_a_token() -> float:
     return sum(math.prod(s) * (share if n.endswith(_EXPERT_ROLES) else 1) for n, s in shapes)
 
 
-def _ratios(records: list[Record]) -> Iterator[list[str]]:
+def ratios(records: list[Record]) -> Iterator[list[str]]:
     def ours(model: str, work: str, size: int) -> Callable[[str], list[float]]:
         return lambda weights: _values(records, model, weights, HTTP, work, size)
 
@@ -128,7 +128,7 @@ def markdown(records: list[Record]) -> str:
     )
     parts = [
         f"Limits: {read} GB/s read, {floats} GFLOP/s in float32, {integers} GOP/s in int8.\n",
-        _table(["Ours over HTTP", *_BYTES_A_WEIGHT], _ratios(records)),
+        _table(["Ours over HTTP", *_BYTES_A_WEIGHT], ratios(records)),
     ]
     for model in dict.fromkeys(record.model for record in records):
         parts += [f"### {model}\n", *_model_tables(records, model)]

@@ -79,7 +79,9 @@ def test_a_hang_falls_back_and_a_known_fault_of_the_host_is_named(micro_folder, 
     for name, value in (simulated("kernels:hang") | {"PATH": "", "CC": "missing"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(engine_process, "GPU_START_SECONDS", 12)
-    launcher = engine_process.Launcher(Load([str(micro_folder)], "auto", 1 << 20, 1, 1), False)
+    launcher = engine_process.Launcher(
+        Load([str(micro_folder)], [[0]], "auto", 1 << 20, 1, 1), False
+    )
 
     async def start():
         async with launcher.start() as (_, loaded):

@@ -187,3 +187,28 @@ def test_followers_get_their_own_replies_from_one_reading(
         assert [u for u in own if u.cached is None] == Engine(model, 1).run(alone[index])[index]
     assert sum(read) == length - 1 + sum(len(tokens_of(own)) for own in updates.values())
     assert (engine.waiting, len(engine.scheduler.free_slots)) == (0, SLOTS)
+
+
+def test_steps_are_short_only_while_a_reply_runs(model):
+    engine, read = Engine(model, 3, 64, beside_replies=6), []
+    engine.add(Request(2, [3], 4, Sampling(ignore_eos=True)))
+    engine.add(Request(1, [2] * 200, 1))
+    while engine.has_work:
+        engine.step()
+        read.append(long.consumed if (long := engine.scheduler.running.get(1)) else 200)
+    assert read == [63, 69, 75, 81, 145, 200]
+
+
+@pytest.mark.parametrize("tokens_a_sync", [1, 8])
+@pytest.mark.parametrize(("min_tokens", "reply"), [(0, [5, 6]), (3, [5, 7, 8, 6])])
+def test_every_end_token_ends_a_reply_and_waits_for_min_tokens(
+    model, tokens_a_sync, min_tokens, reply
+):
+    engines = Engine(model, 1, tokens_a_sync=tokens_a_sync), Engine(model, 1)
+    bias = {5: 100, 6: 90, 7: 80, 8: 70}
+    sampling = Sampling(0, repetition_penalty=100, logit_bias=bias, min_tokens=min_tokens)
+    for engine in engines:
+        engine.runner.end_at([EOS, 6])
+        updates = engine.run(Request(1, [1], 9, sampling))[1]
+        assert (tokens_of(updates), updates[-1].finish) == (reply, "stop")
+    assert torch.equal(*(engine.runner.pool[0] for engine in engines))

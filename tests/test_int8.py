@@ -1,27 +1,46 @@
 """Weights in 8 bits."""
 
+import math
+from importlib.resources import files
+from statistics import mean
+
+import httpx
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from benchmarks.launch import running_server
 from lwt_engine.backends import gpu_backend
 from lwt_engine.checks.calls import Rows, Weight, call_op
 from lwt_engine.checks.whole_model import check_engine
 from lwt_engine.engine import Engine
+from lwt_engine.messages import Request
 from lwt_engine.models.checkpoint import fingerprint, load_model
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.cpu.integers import BLOCK, ROW_PEAK
 from lwt_engine.ops.int8 import quantize
 from lwt_engine.ops.interface import Experts, Norm
 from lwt_engine.ops.reference import ReferenceOps
+from lwt_server.sources.locate import EMBEDDED
 from tests.interpreter import some_gpu
 from tests.op_cases import SPARE, noise, row_counts, sizes
+from tests.support import complete, encode
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 
 REFERENCE = ReferenceOps(weights=torch.int8)
+
+
+@pytest.fixture(scope="module")
+def server_of_int8():
+    flags = "--weights", "int8", "--device", "cpu", "--slots", "1"
+    with (
+        running_server("lwt-nano", "microgpt", *flags) as server,
+        httpx.Client(base_url=server.url) as http,
+    ):
+        yield http
 
 
 def matrix(*shape, seed=1):
@@ -99,3 +118,23 @@ def test_a_gpu_passes_the_check_at_its_start(micro_folder):
 
 def test_states_of_the_two_precisions_are_kept_apart(micro_folder):
     assert fingerprint(micro_folder, torch.int8) != fingerprint(micro_folder)
+
+
+def test_the_trained_model_loses_under_one_percent_in_perplexity(server_of_int8):
+    text = (files("lwt_server.importing") / "english.txt").read_text()
+    (choice,) = complete(server_of_int8, prompt=text, echo=True, max_tokens=0, logprobs=0)[
+        "choices"
+    ]
+    rounded = choice["logprobs"]["token_logprobs"][1:]
+    folder = EMBEDDED / "lwt-nano"
+    request = Request(1, encode(folder, text), 0, top_logprobs=0, score_prompt=True)
+    updates = Engine(load_model(folder, CpuOps(2)), 1).run(request)[1]
+    exact = [score.logprob for update in updates for score in update.prompt_scores]
+    assert rounded != exact
+    assert math.exp(mean(exact) - mean(rounded)) < 1.01
+
+
+def test_microgpt_stays_in_float32(server_of_int8):
+    reply = complete(server_of_int8, model="microgpt", prompt="ann", max_tokens=1, logprobs=1)
+    (top,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+    assert math.exp(top["a"]) == pytest.approx(0.245984, abs=2e-6)

@@ -5,14 +5,14 @@ from pathlib import Path
 from statistics import mean
 from typing import Annotated
 
-import torch
 import typer
 from tokenizers import Tokenizer
 
+from lwt_engine.backends import cpu_backend
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
-from lwt_engine.ops.cpu.backend import CpuOps
+from lwt_engine.settings import Weights
 from lwt_server import alpaca
 from training import data
 
@@ -51,11 +51,13 @@ def replies(engine: Engine, examples: list[data.Example]) -> list[list[int]]:
 
 
 def main(
-    model: Path, files: Annotated[list[Path], typer.Argument(help="The training files")]
+    model: Path,
+    files: Annotated[list[Path], typer.Argument(help="The training files")],
+    weights: Weights = "float16",
 ) -> None:
     """Print the held-out loss, and how many replies end by themselves and keep the format."""
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-    engine = Engine(load_model(model, CpuOps(torch.get_num_threads())), slots=32)
+    engine = Engine(load_model(model, cpu_backend(None, weights).ops), slots=32)
     rows = [row for path in files for row in data.read_rows(path) if row.is_held_out]
     if not rows:
         raise SystemExit("These files are too small to have a held-out row.")
@@ -65,7 +67,7 @@ def main(
     texts = tokenizer.decode_batch(generated)
     in_format = [bool(t.strip()) and not any(stop in t for stop in alpaca.STOPS) for t in texts]
     print(f"{len(rows)} held-out rows")
-    print(f"response loss: {mean(losses):.3f} nats a token, {bits_per_byte:.3f} bits a byte")
+    print(f"response loss: {mean(losses):.4f} nats a token, {bits_per_byte:.3f} bits a byte")
     print(f"ended with EOS: {mean(tokens[-1] == data.EOS_ID for tokens in generated):.1%}")
     print(f"not empty, and no section header: {mean(in_format):.1%}")
 

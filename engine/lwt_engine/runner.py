@@ -94,7 +94,7 @@ class Runner:
         for step in range(1, steps):
             history.append(chosen := self._decoded[1][:rows].clone())
             # A row whose logits were not finite has failed, but must stay in bounds.
-            torch.clamp(chosen, min=0, out=tokens)
+            torch.clamp(chosen, 0, len(self._is_end) - 1, out=tokens)
             torch.where(self._is_end[tokens], inputs.slots_after_end[:rows], slots, out=slots)
             inputs.positions[:rows].add_(1)
             draws[0].copy_(draws[step])

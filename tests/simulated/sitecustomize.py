@@ -18,9 +18,9 @@ if {"lwt_engine.worker", "lwt_engine.doctor"} & set(sys.orig_argv):
     faults = dict(pair.split(":") for pair in os.environ.get("GPU_FAULTS", "").split())
     real_backend = backends.gpu_backend
 
-    def gpu_backend(gpu, path):
+    def gpu_backend(gpu, path, *weights):
         if path not in faults:
-            return real_backend(gpu, path)
+            return real_backend(gpu, path, *weights)
         if faults[path] == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         if faults[path] == "hang":
@@ -30,7 +30,7 @@ if {"lwt_engine.worker", "lwt_engine.doctor"} & set(sys.orig_argv):
         backend = replace(backends.cpu_backend(1), path=path)
         if faults[path] == "wrong":
             pack = backend.ops.pack
-            backend.ops.pack = lambda weight: pack(1.02 * weight)
+            backend.ops.pack = lambda weight, dtype: pack(1.02 * weight, dtype)
         return backend
 
     backends.find_gpu, backends.gpu_backend = some_gpu, gpu_backend
