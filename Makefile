@@ -16,7 +16,7 @@ test: kernels-check
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 kernels-check: setup
-	$(BIN)/python -m benchmarks.kernels_check
+	$(BIN)/python -m benchmarks.kernels_check $(CHECK_ARGS)
 
 cpu-kernels-check: setup
 	$(BIN)/python -m benchmarks.cpu_kernels_check
