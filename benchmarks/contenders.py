@@ -17,13 +17,13 @@ import psutil
 
 from benchmarks.launch import running_server
 from benchmarks.load import Stream, run_all, seconds_for, seconds_to_first_token
-from benchmarks.worker import SLOTS
+from benchmarks.worker import PEER, PLAIN, SLOTS
 from lwt_engine.settings import Weights
 from lwt_server.engine_process import engine_environment
 
 PROMPT_TOKENS = 16
 _WARM_UP_REQUESTS = 100
-HTTP, ENGINE, PEER, PLAIN = "over HTTP", "engine", "llama.cpp", "plain torch"
+HTTP = "over HTTP"
 
 Figures = dict[str, float]
 """`rate` in tokens a second, and over HTTP `first` and `p99` in seconds."""

@@ -64,7 +64,11 @@ def _multiply_integers(arguments: Any, _start: int, _stop: int, cell: int) -> No
     for i in range(_STEPS):
         weights = at(a.weights, i % 2 * GROUP * WIDTH)
         dots = add_dots(dots, at(a.words, i % DOTS), BLOCK_WORDS, weights)
-    store_tile(at(a.out, cell * _ROWS * WIDTH), WIDTH, end_dots(tile, dots, a.words, BLOCK_WORDS))
+    store_tile(
+        at(a.out, cell * _ROWS * WIDTH),
+        WIDTH,
+        end_dots(tile, dots, a.words, BLOCK_WORDS, splat(1, TALL_WIDTH)),
+    )
 
 
 class Machine:

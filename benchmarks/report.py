@@ -6,7 +6,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.contenders import ENGINE, HTTP, PEER, PLAIN, Figures
+from benchmarks.contenders import HTTP, Figures
+from benchmarks.worker import ENGINE, PEER, PLAIN
 from lwt_engine.models.families import tensor_shapes
 from lwt_engine.models.untrained import LWT_80M
 

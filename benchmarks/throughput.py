@@ -16,10 +16,7 @@ from typer import Option
 
 from benchmarks import report
 from benchmarks.contenders import (
-    ENGINE,
     HTTP,
-    PEER,
-    PLAIN,
     Contender,
     Figures,
     OverHttp,
@@ -30,6 +27,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.report import Record
 from benchmarks.untrained import write_untrained
+from benchmarks.worker import ENGINE, LIMITS, PEER, PLAIN
 from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M
 from lwt_engine.settings import Weights
 from lwt_engine.timing import new_prompt
@@ -125,7 +123,7 @@ def main(
             entrants = _enter(stack, name, write_untrained(Path(scratch, name), MODELS[name]))
             if peer := entrants.get(("float16", PEER)):
                 _check_same_model(entrants["float16", HTTP], peer)
-            machine = stack.enter_context(worker("limits"))
+            machine = stack.enter_context(worker(LIMITS))
             records += _race(name, entrants, machine, (streams, prompt), repeats)
     out.mkdir(parents=True, exist_ok=True)
     (out / "records.json").write_text(json.dumps(records))

@@ -14,16 +14,17 @@ from lwt_engine import timing
 from lwt_engine.settings import Weights
 
 SLOTS = 128
+ENGINE, PEER, PLAIN, LIMITS = "engine", "llama.cpp", "plain torch", "limits"
 
 
 def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[..., Any]]:
     # Only the one kind's libraries, so that its memory and its threads are its own.
-    if kind == "limits":
+    if kind == LIMITS:
         from benchmarks.limits import Machine
 
         machine = Machine()
         return {"bytes_read": machine.bytes_read, "operations": machine.operations}
-    if kind == "llama.cpp":
+    if kind == PEER:
         from benchmarks.llama import Llama
 
         peer = Llama(path)
@@ -37,7 +38,7 @@ def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[...,
 
     plain = Backend("torch", ReferenceOps(), kind)
     engine = start_engine(
-        path, plain if kind == "plain torch" else cpu_backend(None, weights), sys.maxsize, SLOTS
+        path, plain if kind == PLAIN else cpu_backend(None, weights), sys.maxsize, SLOTS
     )
     return {
         "decode": partial(timing.decode_rate, engine),

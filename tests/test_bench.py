@@ -3,8 +3,9 @@
 import pytest
 
 from benchmarks import report
-from benchmarks.contenders import HTTP, PEER
+from benchmarks.contenders import HTTP
 from benchmarks.report import BANDWIDTH, LWT, MAMBA, SAMPLED, Record
+from benchmarks.worker import PEER
 
 
 def test_a_token_of_lwt_80m_reads_49_million_weights():

@@ -197,6 +197,9 @@ def test_steps_are_short_only_while_a_reply_runs(model):
         engine.step()
         read.append(long.consumed if (long := engine.scheduler.running.get(1)) else 200)
     assert read == [63, 69, 75, 81, 145, 200]
+    engine.add(Request(1, [2] * 200, 1))
+    engine.step(others_reply=True)
+    assert engine.scheduler.running[1].consumed == 6
 
 
 @pytest.mark.parametrize("tokens_a_sync", [1, 8])

@@ -19,8 +19,8 @@ from lwt_engine.engine import Engine
 from lwt_engine.messages import Request
 from lwt_engine.models.checkpoint import fingerprint, load_model
 from lwt_engine.ops.cpu.backend import CpuOps
-from lwt_engine.ops.cpu.integers import BLOCK, ROW_PEAK
-from lwt_engine.ops.int8 import quantize
+from lwt_engine.ops.cpu.integers import ROW_PEAK
+from lwt_engine.ops.int8 import BLOCK, dequantize, quantize
 from lwt_engine.ops.interface import Experts, Norm
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_server.sources.locate import EMBEDDED
@@ -54,12 +54,15 @@ def both(kernels, *call):
     return (call_op(ops, *call)[0] for ops in (kernels, REFERENCE))
 
 
-def test_a_weight_moves_by_at_most_half_a_step():
-    weight = matrix(3, 9, 70).values
-    weight[1, 2] = 0
+@pytest.mark.parametrize("size", [1e-6, 1e-3, 1, 1000])
+def test_a_weight_moves_by_at_most_half_a_step_of_its_own_block(size):
+    weight = size * matrix(3, 9, 2 * BLOCK).values
+    weight[1, 2], weight[0, 0, 0] = 0, 30 * size
     integers, scales = quantize(weight)
-    steps = weight.abs().amax(-1, keepdim=True) / 127
-    assert ((integers * scales[..., None] - weight).abs() <= 0.5001 * steps).all()
+    # A scale is rounded up to 4 bits, or to a subnormal float16.
+    steps = weight.view(-1, BLOCK).abs().amax(-1, keepdim=True) / 127 * 9 / 8 + 2**-24
+    assert ((dequantize(integers, scales) - weight).view(-1, BLOCK).abs() <= steps / 2).all()
+    assert torch.equal(dequantize(integers, scales).float(), dequantize(integers, scales.float()))
 
 
 @settings(max_examples=25)

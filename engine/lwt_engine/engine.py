@@ -80,9 +80,9 @@ class Engine:
                 updates[update.id].append(update)
         return dict(updates)
 
-    def step(self) -> list[Update]:
+    def step(self, others_reply: bool = False) -> list[Update]:
         updates = [update for new in self.scheduler.admit() for update in self._start(new)]
-        chunks = self.scheduler.schedule()
+        chunks = self.scheduler.schedule(others_reply)
         self.batch_size = len(chunks)
         if not chunks:
             return updates

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lwt_engine.messages import Request
 
 # A reply's token costs about this many of a prompt's, since its state comes from memory.
+# Further prompts count too, or one reply would hold a whole burst to a quarter of its speed.
 _FOR_EACH_OTHER = 2
 
 
@@ -80,11 +81,17 @@ class Scheduler:
             admitted.append(sequence)
         return admitted
 
-    def schedule(self) -> list[Chunk]:
+    @property
+    def has_replies(self) -> bool:
+        return any(sequence.generated for sequence in self.running.values())
+
+    def schedule(self, others_reply: bool = False) -> list[Chunk]:
+        """`others_reply` if a reply of another model waits for this step too."""
         chunks = []
         budget = self.prefill_budget
-        if any(sequence.generated for sequence in self.running.values()):
-            budget = min(budget, self.beside_replies + _FOR_EACH_OTHER * (len(self.running) - 2))
+        if others_reply or self.has_replies:
+            further = max(0, len(self.running) - 2)
+            budget = min(budget, self.beside_replies + _FOR_EACH_OTHER * further)
         for sequence in list(self.running.values()):
             if sequence.generated:
                 chunks.append(Chunk(sequence, 1))

@@ -47,7 +47,8 @@ def serve(connection: socket.socket, fetches: socket.socket) -> None:
             updates += _obey(command, engines)
             is_idle = False
         for engine in engines:
-            updates += engine.step()
+            others = (other for other in engines if other is not engine)
+            updates += engine.step(any(other.scheduler.has_replies for other in others))
         running = sum(len(engine.scheduler.running) for engine in engines)
         waiting = sum(engine.waiting for engine in engines)
         cached = Budgets(

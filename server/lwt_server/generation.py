@@ -34,17 +34,17 @@ class Generation:
             follows = copy > 0 and not prompt.scored
             tokens = tokens_of[index // copies]
             request = Request(
-                next(_request_ids),
-                tokens[-1:] if follows else tokens,
-                job.max_tokens,
-                _with_own_seed(prompt.sampling, copy),
-                job.top_logprobs,
-                prompt.scored,
-                max(1, len(prompt.context.tokens)),
-                None if follows else prompt.context.origin,
-                requests[index - copy].id if follows else None,
-                job.grammar,
-                prompt.context.skipped + (len(tokens) - 1 if follows else 0),
+                id=next(_request_ids),
+                prompt=tokens[-1:] if follows else tokens,
+                max_tokens=job.max_tokens,
+                sampling=_with_own_seed(prompt.sampling, copy),
+                top_logprobs=job.top_logprobs,
+                score_prompt=prompt.scored,
+                unscored=max(1, len(prompt.context.tokens)),
+                origin=None if follows else prompt.context.origin,
+                leader=requests[index - copy].id if follows else None,
+                grammar=job.grammar,
+                position=prompt.context.skipped + (len(tokens) - 1 if follows else 0),
             )
             requests.append(request)
             self._unfinished[request.id] = Choice(

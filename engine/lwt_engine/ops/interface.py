@@ -103,7 +103,7 @@ class Ops(Protocol[Matrix]):
     device: torch.device
     weights: torch.dtype
     """Of the matrices whose model leaves it open. With int8, see `int8.py`; a back end may then
-    also round a product's input to 8 bits, with a scale for each 64 channels."""
+    also round a product's input to 8 bits, in the same blocks."""
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Matrix:
         """Take over a weight of shape [..., outputs, inputs], in the back end's type or this."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lwt_engine.ops.int8 import quantize
+from lwt_engine.ops.int8 import dequantize, quantize
 from lwt_engine.ops.interface import (
     CPU,
     NOT_FINITE,
@@ -37,8 +37,7 @@ class ReferenceOps:
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if (dtype := dtype or self.weights) == torch.int8:
-            integers, scales = quantize(weight)
-            weight = integers * scales[..., None]
+            weight = dequantize(*quantize(weight))
         elif self.weights != torch.float32:
             weight = weight.to(dtype)
         return weight.to(self.device, torch.float32)

@@ -82,7 +82,9 @@ class Export:
         if self.state is None:
             return
         if self.header.weights != weights:
-            raise invalid("its state was made by other weights; export it with state=false")
+            raise invalid(
+                "its state was made by other weights or --weights; export it with state=false"
+            )
         if self.state.dtype != np.float32 or self.state.shape != config.state_shape:
             raise invalid(f"its state is not float32 of shape {list(config.state_shape)}")
         if not np.isfinite(self.state).all():

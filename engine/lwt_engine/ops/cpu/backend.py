@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lwt_engine.ops.cpu import attention, convolution, matmul, panels, recurrence, rowwise, sampling
 from lwt_engine.ops.cpu import experts as routed
-from lwt_engine.ops.cpu.integers import BLOCK, BLOCK_WORDS
+from lwt_engine.ops.cpu.integers import BLOCK_BYTES, BLOCK_WORDS
 from lwt_engine.ops.cpu.panels import Panels
 from lwt_engine.ops.cpu.program import ALL_ROWS, Program
 from lwt_engine.ops.cpu.sequences import Sequences
@@ -55,7 +55,7 @@ class CpuOps:
 
     def embed(self, tokens: Tensor, table: Panels) -> Tensor:
         out = self._program.empty(len(tokens), table.inputs)
-        arguments = panels.Embed(tokens, table.data, table.scales, table.depth, table.inputs, out)
+        arguments = panels.Embed(tokens, table.data, table.size, table.inputs, out)
         self._program.add(panels.embed, arguments, 1)
         return out
 
@@ -220,8 +220,8 @@ class CpuOps:
     ) -> matmul.Product:
         if residual is not None and not residual.is_contiguous():
             raise TypeError("A residual must be dense.")
-        if weight.scales is not None:
-            words = weight.depth // BLOCK * BLOCK_WORDS
+        if weight.data.dtype == torch.int8:
+            words = weight.size // BLOCK_BYTES * BLOCK_WORDS
             blocks = self._program.empty(len(x), words, dtype=torch.int32)
             gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
             rounding = matmul.RoundRows(x, x.stride(0), gain, eps, x.shape[1], rows_a_token, blocks)
@@ -230,7 +230,7 @@ class CpuOps:
         elif norm is not None:
             x = self.normalize(x, norm, x.shape[1])
         out = self._program.empty(len(x), weight.outputs)
-        matrix = weight.data, weight.scales, weight.depth, weight.outputs
+        matrix = weight.data, weight.size, weight.inputs, weight.outputs
         return matmul.Product(x, x.stride(0), *matrix, residual, out)
 
 

@@ -1,8 +1,8 @@
 """Dot products of int8 weights with rows that are rounded to integers a block at a time.
 
-A block is `DOTS` 32-bit words of `GROUP` integers each, then its scale, then where its sums start.
-With VNNI the integers are bytes, and the weights are made unsigned by adding `OFFSET`, which that
-start takes away again. Elsewhere products of 16 bits are as fast, so the rows keep that many.
+A row's block is `DOTS` 32-bit words of `GROUP` integers each, then its scale, then where its sums
+start. With VNNI the integers are bytes, and the weights are made unsigned by adding `OFFSET`, which
+that start takes away again. Elsewhere products of 16 bits are as fast, so rows keep that many.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from lwt_engine.ops.cpu.intrinsics import FLOAT, I8, I16, I32, call, intrinsic
-from lwt_engine.ops.cpu.target import VNNI_LANES
+from lwt_engine.ops.cpu.target import VNNI_LANES, WIDTH
 from lwt_engine.ops.cpu.vectors import (
     Vector,
     emit_fma,
@@ -20,11 +20,13 @@ from lwt_engine.ops.cpu.vectors import (
     emit_store,
     emit_tile,
 )
+from lwt_engine.ops.int8 import BLOCK
 
-BLOCK = 64
 GROUP, OFFSET, ROW_PEAK = (4, 128, 127) if VNNI_LANES else (2, 0, 32767)
 DOTS = BLOCK // GROUP
 BLOCK_WORDS = DOTS + 2
+BLOCK_BYTES = (BLOCK + 2) * WIDTH
+"""Of a panel's block of weights: [DOTS, WIDTH, GROUP] integers, then `WIDTH` float16 scales."""
 
 
 def _select(builder: Any, vector: Any, lanes: range, second: Any = None) -> Any:
@@ -112,16 +114,16 @@ def add_dots(_: Any, dots: Any, words: Any, stride: Any, weights: Any) -> Any:
 
 
 @intrinsic
-def end_dots(_: Any, tile: Any, dots: Any, block: Any, stride: Any) -> Any:
-    """`tile` plus the dots, at each row's scale."""
+def end_dots(_: Any, tile: Any, dots: Any, block: Any, stride: Any, scales: Any) -> Any:
+    """`tile` plus the dots, at each row's scale and each lane's."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def total(i: int, bits: Any) -> Any:
             sums = builder.extract_value(values[0], i)
             scale = emit_splat(builder, builder.bitcast(bits, FLOAT), tile.dtype.lanes)
             floats = builder.sitofp(builder.extract_value(values[1], i), sums.type)
-            return emit_fma(builder, scale, floats, sums)
+            return emit_fma(builder, scale, builder.fmul(floats, values[4]), sums)
 
         return emit_tile(builder, tile, builder.gep(values[2], [I32(DOTS)]), values[3], total)
 
-    return tile(tile, dots, block, types.int64), emit
+    return tile(tile, dots, block, types.int64, scales), emit

@@ -12,7 +12,7 @@ from numba.extending import overload
 from numpy import float32
 
 from lwt_engine.ops.cpu.integers import (
-    BLOCK,
+    BLOCK_BYTES,
     BLOCK_WORDS,
     DOTS,
     GROUP,
@@ -35,6 +35,7 @@ from lwt_engine.ops.cpu.vectors import (
     store,
     store_tile,
 )
+from lwt_engine.ops.int8 import BLOCK
 
 _TILE_ROWS = 6
 _TILE_FLOATS = _TILE_ROWS * WIDTH
@@ -46,9 +47,8 @@ class Product(NamedTuple):
     """Floats, or for int8 weights the blocks that `round_rows` makes."""
     stride: int
     weight: Weights
-    scales: Floats
-    """Or null."""
-    depth: int
+    panel_size: int
+    inputs: int
     outputs: int
     residual: Floats
     """Null, or dense like `out`."""
@@ -58,45 +58,45 @@ class Product(NamedTuple):
     matrices: int = 1
 
 
-def _sums(tile: Any, x: Any, stride: int, weights: Any, depth: int, later: Any, pace: int) -> Any:
-    """Replaced in kernels by the one for the weights' type.
+def _sums(tile: Any, a: Product, row: int, weights: Weights, lane: int, later: Any) -> Any:
+    """Of a panel's lanes from `lane` on. Replaced in kernels by the one for the weights' type.
 
-    On the way, it fetches `pace` weights from `later` on for each input.
+    `later` is where to fetch other weights from on the way, and how many for each input.
     """
 
 
 @overload(_sums, jit_options={"forceinline": True, "fastmath": True})  # type: ignore[untyped-decorator]
-def _sums_by_type(
-    tile: Any, x: Any, stride: Any, weights: Any, depth: Any, later: Any, pace: Any
-) -> Any:
+def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
     line, ahead = (8 * size // weights.dtype.bitwidth for size in (CACHE_LINE, _PREFETCH_BYTES))
     lanes, is_streaming = tile.dtype.lanes, tile.count <= 3
 
-    def of_floats(
-        tile: Any, x: Any, stride: Any, weights: Any, depth: Any, later: Any, pace: Any
-    ) -> Any:
-        for i in range(depth):
+    def of_floats(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
+        x, (fetched, pace) = at(a.x, row * a.stride), later
+        for i in range(a.inputs):
+            own = at(weights, i * WIDTH + lane)
             for offset in range(0, lanes, line):
-                prefetch(at(weights, i * WIDTH + ahead + offset))
+                prefetch(at(own, ahead + offset))
             if not is_streaming:
-                prefetch_for_later(at(later, i * pace))
-            tile = add_outer(tile, at(x, i), stride, load(at(weights, i * WIDTH), tile[0]))
+                prefetch_for_later(at(fetched, i * pace))
+            tile = add_outer(tile, at(x, i), a.stride, load(own, tile[0]))
         return tile
 
-    def of_integers(
-        tile: Any, x: Any, stride: Any, weights: Any, depth: Any, later: Any, pace: Any
-    ) -> Any:
-        for _ in range(depth // BLOCK):
-            dots = begin_dots(tile, x, stride)
+    def of_integers(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
+        x, (fetched, pace) = at(a.x, row * a.stride), later
+        for _ in range(a.panel_size // BLOCK_BYTES):
+            dots = begin_dots(tile, x, a.stride)
             for i in range(DOTS):
+                own = at(weights, (i * WIDTH + lane) * GROUP)
                 for offset in range(0, lanes * GROUP, line):
-                    prefetch(at(weights, ahead + offset))
+                    prefetch(at(own, ahead + offset))
                 if not is_streaming:
-                    prefetch_for_later(later)
-                dots = add_dots(dots, at(x, i), stride, weights)
-                weights, later = at(weights, GROUP * WIDTH), at(later, GROUP * pace)
-            tile = end_dots(tile, dots, x, stride)
-            x = at(x, BLOCK_WORDS)
+                    prefetch_for_later(fetched)
+                dots, fetched = add_dots(dots, at(x, i), a.stride, own), at(fetched, GROUP * pace)
+            scales = at(weights, BLOCK * WIDTH + 2 * lane)
+            for offset in range(0, 2 * lanes, line):
+                prefetch(at(scales, ahead + offset))
+            tile = end_dots(tile, dots, x, a.stride, load(scales, tile[0]))
+            x, weights = at(x, BLOCK_WORDS), at(weights, BLOCK_BYTES)
         return tile
 
     return of_integers if weights.dtype == types.int8 else of_floats
@@ -105,26 +105,21 @@ def _sums_by_type(
 @inline
 def _sum_tile(zeros: Any, a: Product, panel: int, row: int, turn: Any, sums: Floats) -> None:
     """Into the rows of `sums`. `panel` counts through the whole stack."""
-    size, group = a.depth * WIDTH, 1 if is_null(a.scales) else GROUP
+    weights, (index, tiles) = at(a.weight, panel * a.panel_size), turn
     # Each of a panel's tiles fetches a part of the next, which then need not wait for memory.
-    index, tiles = turn
-    later, pace = at(a.weight, (panel + 1) * size + size * index // tiles), WIDTH // tiles
+    later = at(weights, a.panel_size + a.panel_size * index // tiles), WIDTH // tiles
     for lane in range(0, WIDTH, lanes_of(zeros[0])):
-        x, weights = at(a.x, row * a.stride), at(a.weight, panel * size + lane * group)
-        store_tile(at(sums, lane), WIDTH, _sums(zeros, x, a.stride, weights, a.depth, later, pace))
+        store_tile(at(sums, lane), WIDTH, _sums(zeros, a, row, weights, lane, later))
 
 
 @inline
-def _write(a: Product, sums: Floats, scales: Floats, offset: int, count: int) -> None:
-    values = load(sums, splat(0, WIDTH))
-    if not is_null(a.scales):
-        values = multiply(values, load(scales, values))
+def _write(a: Product, sums: Floats, offset: int, count: int) -> None:
     if count >= WIDTH:
+        values = load(sums, splat(0, WIDTH))
         if not is_null(a.residual):
             values = add(values, load(at(a.residual, offset), values))
         store(at(a.out, offset), values)
     else:
-        store(sums, values)
         for i in range(count):
             a.out[offset + i] = sums[i] if is_null(a.residual) else sums[i] + a.residual[offset + i]
 
@@ -150,7 +145,7 @@ def _multiply_panel(a: Product, panel: int, first_output: int, start: int, stop:
             _sum_tile((z, z, z, z, z, z), a, panel, row, turn, sums)
         for i in range(height):
             offset, count = (row + i) * a.outputs + first_output, a.outputs - first_output
-            _write(a, at(sums, i * WIDTH), at(a.scales, panel * WIDTH), offset, count)
+            _write(a, at(sums, i * WIDTH), offset, count)
         row += height
 
 

@@ -10,12 +10,12 @@ from numpy import float32, int8
 from torch import Tensor
 from torch.nn import functional
 
-from lwt_engine.ops.cpu.integers import BLOCK, GROUP, OFFSET
+from lwt_engine.ops.cpu.integers import BLOCK_BYTES, DOTS, GROUP, OFFSET
 from lwt_engine.ops.cpu.intrinsics import at
 from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, Weights
 from lwt_engine.ops.cpu.target import WIDTH
 from lwt_engine.ops.cpu.vectors import load_one
-from lwt_engine.ops.int8 import quantize
+from lwt_engine.ops.int8 import BLOCK, quantize
 
 _SLAB_BYTES = 64 << 20
 
@@ -36,58 +36,62 @@ class Slabs:
 @dataclass(frozen=True)
 class Panels:
     data: Tensor
-    """[..., panels, depth / group, WIDTH, group], padded with zeros. Floats have groups of 1."""
-    scales: Tensor | None
-    """Of int8, one for each output and its padding."""
+    """[..., panels, size]. A panel is [inputs, WIDTH] floats, or the blocks of `integers.py`."""
     inputs: int
     outputs: int
 
     @classmethod
     def pack(cls, weight: Tensor, dtype: torch.dtype, slabs: Slabs) -> "Panels":
         *stack, outputs, inputs = weight.shape
-        scales, group = None, 1
-        if dtype == torch.int8:
-            padded = functional.pad(weight, (0, -inputs % BLOCK, 0, -outputs % WIDTH))
-            (padded, scales), group = quantize(padded), GROUP
-            padded.view(torch.uint8).bitwise_xor_(OFFSET)
-        else:
-            padded = functional.pad(weight.to(dtype), (0, 0, 0, -outputs % WIDTH))
-        panels = padded.view(*stack, -1, WIDTH, padded.shape[-1] // group, group)
-        return cls(slabs.copy(panels.transpose(-2, -3)), scales, inputs, outputs)
+        padded = functional.pad(
+            weight, (0, -inputs % BLOCK * (dtype == torch.int8), 0, -outputs % WIDTH)
+        )
+        panels = padded.reshape(*stack, -1, WIDTH, padded.shape[-1])
+        laid_out = _blocks(panels) if dtype == torch.int8 else panels.to(dtype).mT
+        return cls(slabs.copy(laid_out).flatten(-2), inputs, outputs)
 
     @property
     def count(self) -> int:
-        return self.data.shape[-4]
+        return self.data.shape[-2]
 
     @property
-    def depth(self) -> int:
-        """The inputs and their padding."""
-        return self.data.shape[-3] * self.data.shape[-1]
+    def size(self) -> int:
+        return self.data.shape[-1]
+
+
+def _blocks(panels: Tensor) -> Tensor:
+    """[..., WIDTH, inputs] as [..., blocks, BLOCK_BYTES]."""
+    integers, scales = quantize(panels)
+    integers.view(torch.uint8).bitwise_xor_(OFFSET)
+    grouped = torch.unflatten(integers, -1, (-1, DOTS, GROUP)).movedim(-4, -2).flatten(-3)
+    return torch.cat(
+        [grouped, scales.mT.flatten(-2).view(torch.int8).view(*grouped.shape[:-1], -1)], -1
+    )
 
 
 class Embed(NamedTuple):
     tokens: Indices
     table: Weights
-    scales: Floats
-    depth: int
+    panel_size: int
     size: int
     out: Floats
 
 
-def _element(a: Embed, token: int, i: int) -> Any:
-    """Replaced in kernels by the one for the table's type."""
+def _element(panel: Weights, lane: int, i: int) -> Any:
+    """Replaced in kernels by the one for the panel's type."""
 
 
-@overload(_element)  # type: ignore[untyped-decorator]
-def _element_by_type(a: Any, token: Any, i: Any) -> Any:
-    def of_floats(a: Any, token: Any, i: Any) -> Any:
-        return load_one(at(a.table, (token // WIDTH * a.depth + i) * WIDTH + token % WIDTH))
+@overload(_element, jit_options={"forceinline": True})  # type: ignore[untyped-decorator]
+def _element_by_type(panel: Any, lane: Any, i: Any) -> Any:
+    def of_floats(panel: Any, lane: Any, i: Any) -> Any:
+        return load_one(at(panel, i * WIDTH + lane))
 
-    def of_integers(a: Any, token: Any, i: Any) -> Any:
-        first = (token // WIDTH * a.depth + i - i % GROUP) * WIDTH + token % WIDTH * GROUP
-        return float32(int8(a.table[first + i % GROUP] ^ OFFSET)) * a.scales[token]
+    def of_integers(panel: Any, lane: Any, i: Any) -> Any:
+        block = at(panel, i // BLOCK * BLOCK_BYTES)
+        integer = block[(i % BLOCK // GROUP * WIDTH + lane) * GROUP + i % GROUP]
+        return float32(int8(integer ^ OFFSET)) * load_one(at(block, BLOCK * WIDTH + 2 * lane))
 
-    return of_integers if a[1].dtype == types.int8 else of_floats
+    return of_integers if panel.dtype == types.int8 else of_floats
 
 
 @Kernel
@@ -95,5 +99,6 @@ def embed(arguments: Any, start: int, stop: int, _: int) -> None:
     """Reads the output head's panels, so tied embeddings are held once."""
     a = arguments[0]
     for row in range(start, stop):
+        panel, lane = divmod(a.tokens[row], WIDTH)
         for i in range(a.size):
-            a.out[row * a.size + i] = _element(a, a.tokens[row], i)
+            a.out[row * a.size + i] = _element(at(a.table, panel * a.panel_size), lane, i)

@@ -63,7 +63,7 @@ def emit_tile(
 
 
 def _emit_floats(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
-    """From float32, or from float16, which Numba sees as uint16."""
+    """From float32, or else from float16, whatever integers Numba takes those for."""
     if dtype == types.float32:
         return emit_load(builder, pointer, FLOAT, lanes)
     floats = ir.VectorType(FLOAT, lanes)

@@ -37,7 +37,7 @@ _CONVOLVED_TOKENS = 32
 class Matrix(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
-    """Of int8, one for each output."""
+    """Of int8, as `int8.py` makes them."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ With a tile, the grid is that of a bucket, and `count` holds the number of rows 
 import triton
 import triton.language as tl
 
+from lwt_engine.ops.int8 import BLOCK
+
+_BLOCK = tl.constexpr(BLOCK)
 # Where a row's largest input is put before it is cut into halves: near the top of their range.
 _HALF_PEAK = tl.constexpr(2.0**14)
 
@@ -38,6 +41,22 @@ def _load(rows: tl.tensor, channels: tl.tensor, INPUTS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _load_weights(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
+    channels: tl.tensor,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, channels], as floats."""
+    w = _load(weight + outputs * INPUTS, channels, INPUTS)
+    if scales is not None:
+        BLOCKS: tl.constexpr = (INPUTS + _BLOCK - 1) // _BLOCK
+        w = w.to(tl.float16) * _load(scales + outputs * BLOCKS, channels // _BLOCK, BLOCKS)
+    return w
+
+
+@triton.jit
 def _with_gain(
     x: tl.tensor, gain: tl.tensor, channels: tl.tensor, INPUTS: tl.constexpr
 ) -> tl.tensor:
@@ -60,7 +79,9 @@ def _second_order(normed: tl.tensor) -> tl.tensor:
 @triton.jit
 def _row_product(
     row: tl.tensor,
-    weights: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
     gain: tl.tensor,
     eps: float,
     INPUTS: tl.constexpr,
@@ -69,9 +90,9 @@ def _row_product(
 ) -> tl.tensor:
     """`DEPTH` spans the row, so that all of the weights are in flight before any is needed."""
     channels = tl.arange(0, DEPTH)
-    w = _load(weights, channels, INPUTS)
+    w = _load_weights(weight, scales, outputs, channels, INPUTS)
     # Loaded in the weights' shape, or Triton moves the weights through shared memory to match.
-    x = _load(tl.broadcast_to(row, weights.shape), channels, INPUTS)
+    x = _load(tl.broadcast_to(row, outputs.shape), channels, INPUTS)
     scale = _inverse_rms(x * x, eps, INPUTS)
     x = _with_gain(x, gain, channels, INPUTS)
     if CHEBYSHEV:
@@ -82,7 +103,9 @@ def _row_product(
 @triton.jit
 def _tile_product(
     rows: tl.tensor,
-    weights: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
     gain: tl.tensor,
     eps: float,
     INPUTS: tl.constexpr,
@@ -103,10 +126,10 @@ def _tile_product(
     scale = _inverse_rms(squares, eps, INPUTS)
     stretch = _HALF_PEAK if CHEBYSHEV else _HALF_PEAK / tl.max(peaks, 1, keep_dims=True)
 
-    y = tl.zeros((rows.shape[0], weights.shape[0]), tl.float32)
+    y = tl.zeros((rows.shape[0], outputs.shape[0]), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         channels = start + tl.arange(0, DEPTH)
-        w = tl.trans(_load(weights, channels, INPUTS))
+        w = tl.trans(_load_weights(weight, scales, outputs, channels, INPUTS))
         x = _with_gain(_load(rows, channels, INPUTS), gain, channels, INPUTS)
         if CHEBYSHEV:
             x = _second_order(x * scale)
@@ -114,9 +137,9 @@ def _tile_product(
         if w.dtype == tl.float32:
             y = tl.dot(x, w, y, input_precision="ieee")
         else:
-            rounded, halves = x.to(tl.float16), w.to(tl.float16)
-            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), halves, y)
-            y = tl.dot(rounded, halves, y)
+            rounded = x.to(tl.float16)
+            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, y)
+            y = tl.dot(rounded, w, y)
     return y * (1 / stretch), scale
 
 
@@ -137,15 +160,12 @@ def product(
     With a `gain` the rows are normed first, and with `CHEBYSHEV` then mapped to `2·tanh² - 1`.
     Also returns each row's inverse RMS, in a shape that broadcasts to the result's.
     """
-    weights = weight + outputs * INPUTS
     if rows.shape[0] == 1:
-        y, scale = _row_product(rows, weights, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
+        y, scale = _row_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
     else:
-        y, scale = _tile_product(rows, weights, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
+        y, scale = _tile_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
     if gain is not None and not CHEBYSHEV:
         y *= scale
-    if scales is not None:
-        y *= tl.load(scales + outputs)[None, :]
     return y, scale
 
 
@@ -206,5 +226,7 @@ def take_rows(
     channels, index = tl.arange(0, BLOCK), tl.load(indices + row)
     values = tl.load(table + index * STRIDE + channels, channels < SIZE).to(tl.float32)
     if scales is not None:
-        values *= tl.load(scales + index)
+        values *= tl.load(
+            scales + index * tl.cdiv(SIZE, _BLOCK) + channels // _BLOCK, channels < SIZE
+        )
     tl.store(out + row * SIZE + channels, values, channels < SIZE)
