@@ -163,6 +163,28 @@ def test_twelve_layers_of_eleven_experts_stay_in_order(path, style):
     torch.testing.assert_close(checkpoint.weights(likeliest), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shape"),
+    [
+        ("embed", "lm_head.weight", (50, 8)),
+        ("head_norm", "head_norm", (-1, 6)),
+        ("head_norm", "subln", (-1,)),
+        ("gate_bias", "gate_bias", (-1, 6)),
+        ("gate_bias", "bgate", (-1,)),
+        ("gate_bias", "decayb", (-1,)),
+    ],
+)
+def test_one_tensor_may_have_another_name_or_shape(path, ours, theirs, shape):
+    config = replace(SMALL, head_dim=6, gate="channel", head_norm="each_bank")
+    weights = {name: w.float() for name, w in untrained_weights(config).items()}
+    tensors = {
+        name.replace(ours, theirs): w.reshape(shape) if name.endswith(ours) else w
+        for name, w in weights.items()
+    }
+    checkpoint, everyone = candidates(path, tensors, Stated(head_dim=6))
+    torch.testing.assert_close(checkpoint.weights(next(everyone)), weights, rtol=0, atol=0)
+
+
 def without(ending):
     return lambda tensors: {name: w for name, w in tensors.items() if not name.endswith(ending)}
 

@@ -23,13 +23,14 @@ _MIXER = (
     "att|attn|attention|mix|mixer|mixing|rec|recur.*|rnn|gla|ssm|lwt|mem|memory|time|seq|wave.*"
 )
 _MOE = "moe|ffn?|mlp|feed|feedforward|experts?|exp|cheb.*"
-_NORM = ".*norm.*|ln[a-z]?|rms.*|gn"
+_NORM = ".*norm.*|(sub)?ln[a-z]?|rms.*|gn"
 _GAIN = f"{_NORM}|gamma|gains?|scales?"
 _ANY_GAIN = f"{_GAIN}|[gn]"
-_OF_Y = "(heads?|y|o|out|output|group|state|sub|banks?)(norm)?|gn"
+_OF_Y = "(heads?|y|o|out|output|group|state|sub|banks?)(norm|ln)?|gn"
 _BIAS = ".*bias(es)?"
 _FORGET = "forget.*|decays?|alphas?|lambdas?|fgate|retain|retention|gk|fg|dt"
 _GATE = "gates?|gating|g"
+_SHORT_BIAS = f"b|b(f|a|{_FORGET}|{_GATE})|(f|a|{_FORGET}|{_GATE})b"
 _VECTOR = f"{_NORM}|{_BIAS}"
 _NOT_MIXER = f"{_VECTOR}|moe|ffn|mlp|experts?"
 _NOT_MOE = f"{_VECTOR}|attn|attention"
@@ -58,9 +59,9 @@ RULES = {
     "qkv": Rule("qkv|query", ("in|input|fused",), _NOT_MIXER),
     "gate": Rule(_FORGET, (f"{_GATE}|f|a", "banks?", _MIXER), _NOT_MIXER),
     "gate_bias": Rule(
-        f"{_BIAS}|b|b[gfa]|[gfa]b|logits?",
+        f"{_BIAS}|{_SHORT_BIAS}|logits?",
         never=f"{_NORM}|moe|ffn|mlp|experts?|router|q|k|v|o|out|qkv",
-        needs=f"{_BIAS}|b|b[gfa]|[gfa]b|{_FORGET}|{_GATE}",
+        needs=f"{_BIAS}|{_SHORT_BIAS}|{_FORGET}|{_GATE}",
     ),
     "head_norm": Rule(_GAIN, (_OF_Y,), f"{_BIAS}|(q|k|qk)(norm)?|moe|ffn|mlp|experts?", _GAIN),
     "out": Rule("o|out|output|merge|combine", ("proj|dense",), _NOT_MIXER),
@@ -118,6 +119,9 @@ def guess_roles(
     """The readings that explain the most tensors, and among those, that suit their names best."""
     groups = group_tensors(shapes)
     points = {group: _points(group) for group in groups}
+    if len(tables := [g for g in groups if not g.in_layers and len(g.shape) == 2]) == 1:
+        # Of two tied tensors, a file may keep only the head's name.
+        points[tables[0]].pop("lm_head", None)
     for role, pattern in stated.items():
         matches = [g for g in groups if any(fnmatchcase(name, pattern) for name in g.names)]
         # The `*` of an index also matches the longer names of others.

@@ -57,8 +57,13 @@ class Sizes:
     def forms(self, role: str, group: Group) -> list[Form]:
         """None if it cannot have the role, and two if its shape leaves the storage open."""
         for stack in self.stacks(role):
-            if group.size == stack[0] * stack[1] * stack[2] and (forms := _forms(stack, group)):
+            if group.size != stack[0] * stack[1] * stack[2]:
+                continue
+            if forms := _forms(stack, group):
                 return forms
+            has_a_row_a_head = group.parts == 1 and group.shape[1:] == (self.head_dim,)
+            if has_a_row_a_head and role in ("head_norm", "gate_bias"):
+                return [Form(stack, _ORDERS[0])]
         return []
 
 
