@@ -185,6 +185,16 @@ def test_one_tensor_may_have_another_name_or_shape(path, ours, theirs, shape):
     torch.testing.assert_close(checkpoint.weights(next(everyone)), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("role", "name"),
+    [("mix_norm", "state_norm"), ("mix_norm", "bank_norm"), ("moe_norm", "norm_out")],
+)
+def test_a_layers_own_norm_is_not_taken_for_a_head_norm(role, name):
+    shapes = {n.replace(role, name): s for n, s in LWT.tensor_shapes(LWT_80M).items()}
+    [reading] = guess_roles(shapes, 64, 4, {}).readings
+    assert reading[role].pattern == f"layers.*.{name}"
+
+
 def without(ending):
     return lambda tensors: {name: w for name, w in tensors.items() if not name.endswith(ending)}
 

@@ -17,7 +17,8 @@ Reading = dict[str, Group]
 
 MOST_READINGS = 24
 _BEAM = 128
-_EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 1
+# A hint alone must not leave a usual role empty: `state_norm` may be the only norm before q.
+_EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 4
 
 _MIXER = (
     "att|attn|attention|mix|mixer|mixing|rec|recur.*|rnn|gla|ssm|lwt|mem|memory|time|seq|wave.*"
@@ -50,9 +51,7 @@ RULES = {
     "embed": Rule(".*emb.*|wte|tok.*", never="pos.*|wpe"),
     "lm_head": Rule("lm|.*head|out|output|unemb.*|classifier|cls|logits", never="pos.*|wpe"),
     "final_norm": Rule(_GAIN, ("final|f|last|out|output",), f"{_BIAS}|emb.*"),
-    "mix_norm": Rule(
-        _GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|{_OF_Y}|q|k|post|moe|ffn|mlp", _ANY_GAIN
-    ),
+    "mix_norm": Rule(_GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|q|k|post|moe|ffn|mlp", _ANY_GAIN),
     "q": Rule("q|query|queries", never=_NOT_MIXER),
     "k": Rule("k|keys?", never=_NOT_MIXER),
     "v": Rule("v|val|values?", never=_NOT_MIXER),
