@@ -195,6 +195,17 @@ def test_a_layers_own_norm_is_not_taken_for_a_head_norm(role, name):
     assert reading[role].pattern == f"layers.*.{name}"
 
 
+def test_norm_out_may_be_the_experts_norm_beside_a_head_norm():
+    names = {"mix_norm": "norm_in", "moe_norm": "norm_out", "head_norm": "attn.norm"}
+    shapes = LWT.tensor_shapes(LWT_80M) | {f"layers.{n}.head_norm": (512,) for n in range(12)}
+    for role, name in names.items():
+        shapes = {n.replace(role, name): shape for n, shape in shapes.items()}
+    assert any(
+        all(reading[role].pattern == f"layers.*.{name}" for role, name in names.items())
+        for reading in guess_roles(shapes, 64, 4, {}).readings
+    )
+
+
 def without(ending):
     return lambda tensors: {name: w for name, w in tensors.items() if not name.endswith(ending)}
 

@@ -64,7 +64,7 @@ RULES = {
     ),
     "head_norm": Rule(_GAIN, (_OF_Y,), f"{_BIAS}|(q|k|qk)(norm)?|moe|ffn|mlp|experts?", _GAIN),
     "out": Rule("o|out|output|merge|combine", ("proj|dense",), _NOT_MIXER),
-    "moe_norm": Rule(_GAIN, (_MOE, "2|post"), f"{_BIAS}|q|k|premix", _ANY_GAIN),
+    "moe_norm": Rule(_GAIN, (_MOE, "2|post|out"), f"{_BIAS}|q|k|premix", _ANY_GAIN),
     "router": Rule("rout.*", (_GATE, _MOE), _NOT_MOE),
     "premix": Rule("premix|pre", ("1|in|mix|gate", _MOE), _NOT_MOE),
     "premix_norm": Rule(_GAIN, ("premix|pre|z|inner", "experts?|e"), _BIAS, _ANY_GAIN),
