@@ -23,6 +23,7 @@ from lwt_server.engine_process import engine_environment
 
 PROMPT_TOKENS = 16
 _WARM_UP_REQUESTS = 100
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 HTTP = "over HTTP"
 
 Figures = dict[str, float]
@@ -99,7 +100,7 @@ Contender = OverHttp | Worker
 def worker(kind: str, path: Path = Path(), weights: Weights = "float16") -> Iterator[Worker]:
     command = [sys.executable, "-m", "benchmarks.worker", kind, str(path), weights]
     # The others keep OpenMP's default of spinning, which suits them best.
-    variables = os.environ if kind in (PEER, PLAIN) else engine_environment()
+    variables = os.environ | _HUGE_PAGES if kind in (PEER, PLAIN) else engine_environment()
     pipe = subprocess.PIPE
     with (
         tempfile.NamedTemporaryFile() as log,

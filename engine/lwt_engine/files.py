@@ -15,6 +15,7 @@ _SIGNATURES = {
     b"version https://git-lfs": "is a Git LFS pointer and not the file itself; run `git lfs pull`",
     b"<!doctype html": "is a web page and not the file itself; download it again",
     b"PK\x03\x04": "is a zip archive or a pickle, which is never loaded; use safetensors",
+    b"\x80\x02\x8a\x0al\xfc": "is a pickle, which is never loaded; use safetensors",
     b"GGUF": "is a GGUF file, which cannot be served; use the safetensors that it was made from",
 }
 
