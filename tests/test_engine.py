@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from lwt_engine import chain
+from lwt_engine import chain, worker
 from lwt_engine.backends import cpu_backend, start_engine
 from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError, RequestError
@@ -215,3 +215,13 @@ def test_every_end_token_ends_a_reply_and_waits_for_min_tokens(
         updates = engine.run(Request(1, [1], 9, sampling))[1]
         assert (tokens_of(updates), updates[-1].finish) == (reply, "stop")
     assert torch.equal(*(engine.runner.pool[0] for engine in engines))
+
+
+def test_a_replys_first_and_last_tokens_never_wait_for_a_frame_to_fill(model, monkeypatch):
+    monkeypatch.setattr(worker, "_FRAME_SECONDS", 1e9)
+    engine, frames = Engine(model, 2), []
+    for length in (5, 9):
+        engine.add(Request(length, [1, 2], length, Sampling(ignore_eos=True)))
+    while engine.has_work:
+        frames.append(worker._step([engine], [], lambda: True))
+    assert frames == [[2], [2] * 4, [1] * 4]

@@ -40,6 +40,8 @@ class Engine:
         self._matchers: dict[int, Matcher] = {}
         self.batch_size = 0
         """Of the last step."""
+        self.has_news = False
+        """Whether the last step did more than carry replies on."""
 
     @property
     def waiting(self) -> int:
@@ -84,6 +86,7 @@ class Engine:
         updates = [update for new in self.scheduler.admit() for update in self._start(new)]
         chunks = self.scheduler.schedule(others_reply)
         self.batch_size = len(chunks)
+        self.has_news = bool(updates) or not all(chunk.sequence.generated for chunk in chunks)
         if not chunks:
             return updates
         for tokens in self.runner.run(chunks, self._steps_for(chunks)):
@@ -148,6 +151,7 @@ class Engine:
         return None
 
     def _remove(self, request_id: int) -> None:
+        self.has_news = True
         self._matchers.pop(request_id, None)
         self.scheduler.remove(request_id)
 

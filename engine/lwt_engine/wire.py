@@ -84,7 +84,7 @@ class PathFailed(Struct, tag=True):
 
 
 class Stepped(Struct, tag=True):
-    """All streams' updates from one step, and the load that remains."""
+    """All streams' updates from a step or a few, and the load that remains."""
 
     updates: list[Update]
     running: int

@@ -6,6 +6,8 @@ import queue
 import socket
 import sys
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -19,6 +21,10 @@ from lwt_engine.host import Host, kernel_faults
 from lwt_engine.messages import Fault, Request, Update
 from lwt_engine.models.checkpoint import fingerprint
 from lwt_engine.settings import Budgets
+
+# A frame takes a tenth of a millisecond from the kernels on its way to a client, so quick steps
+# in the middle of replies share one.
+_FRAME_SECONDS = 0.004
 
 
 def serve(connection: socket.socket, fetches: socket.socket) -> None:
@@ -46,16 +52,28 @@ def serve(connection: socket.socket, fetches: socket.socket) -> None:
                 return
             updates += _obey(command, engines)
             is_idle = False
-        for engine in engines:
-            others = (other for other in engines if other is not engine)
-            updates += engine.step(any(other.scheduler.has_replies for other in others))
+        batches = _step(engines, updates, may_go_on=commands.empty)
         running = sum(len(engine.scheduler.running) for engine in engines)
         waiting = sum(engine.waiting for engine in engines)
         cached = Budgets(
             *map(sum, zip(*(engine.snapshots.used for engine in engines), strict=True))
         )
-        batches = [engine.batch_size for engine in engines if engine.batch_size]
         connection.sendall(wire.frame(wire.Stepped(updates, running, waiting, cached, batches)))
+
+
+def _step(engines: list[Engine], updates: list[Update], may_go_on: Callable[[], bool]) -> list[int]:
+    """Add a frame's worth to `updates`, and return the size of each batch."""
+    batches, started, steps = list[int](), time.perf_counter(), 0
+    while True:
+        for engine in engines:
+            others = (other for other in engines if other is not engine)
+            updates += engine.step(any(other.scheduler.has_replies for other in others))
+        batches += [engine.batch_size for engine in engines if engine.batch_size]
+        steps += 1
+        has_time = (time.perf_counter() - started) * (steps + 1) / steps < _FRAME_SECONDS
+        is_routine = any(e.has_work for e in engines) and not any(e.has_news for e in engines)
+        if not (has_time and is_routine and may_go_on()):
+            return batches
 
 
 def _read_commands(

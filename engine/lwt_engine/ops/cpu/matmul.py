@@ -39,7 +39,7 @@ from lwt_engine.ops.int8 import BLOCK
 
 _TILE_ROWS = 6
 _TILE_FLOATS = _TILE_ROWS * WIDTH
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 
 
 class Product(NamedTuple):
