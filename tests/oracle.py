@@ -23,7 +23,14 @@ def oracle_logprobs(folder, tokens):
     return logprobs_of(config, load_file(folder / "model.safetensors"), tokens)
 
 
-def logprobs_of(config, weights, tokens):
+def oracle_trace(folder, tokens):
+    """[tokens, layers, ...]: each bank's mean gate, the chosen experts, and their weights."""
+    config, seen = json.loads((folder / "config.json").read_text()), ([], [], [])
+    logprobs_of(config, load_file(folder / "model.safetensors"), tokens, seen)
+    return [np.reshape(values, (len(tokens), config["layers"], -1)) for values in seen]
+
+
+def logprobs_of(config, weights, tokens, seen=None):
     """Also takes what an import folds away: gate_sign, the scales, shared or absent tensors."""
     weights = {name: np.asarray(weight, np.float64) for name, weight in weights.items()}
     banks, heads, size = config["banks"], config["heads"], config["head_dim"]
@@ -34,6 +41,8 @@ def logprobs_of(config, weights, tokens):
     q_scale = 1 if config.get("q_scale") == "1" else 1 / np.sqrt(size)
     sum_scale = 1 / banks if config.get("sum_scale") == "1/banks" else 1
     states = np.zeros((config["layers"], banks, heads, size, size))
+
+    gates, choices, all_shares = seen or ([], [], [])
 
     def norm(x, gain):
         return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + config["norm_eps"]) * gain
@@ -48,6 +57,7 @@ def logprobs_of(config, weights, tokens):
     def mix(w, h, state):
         q, k, v = ((w[name] @ h).reshape(heads, size) for name in "qkv")
         gate = to_gate(by_state(w["gate"] @ h) + by_state(w.get("gate_bias", np.zeros(banks))))
+        gates.append(gate.mean((1, 2, 3)))
         state[:] = gate * state + np.einsum("hk,hv->hkv", qk_map(k), v)
         y = np.einsum("hk,bhkv->bhv", qk_map(q) * q_scale, state)
         gain = w.get("head_norm", np.ones(size))
@@ -65,6 +75,8 @@ def logprobs_of(config, weights, tokens):
         chosen = np.argsort(-scores)[: config["active_experts"]]
         over_all = config.get("router_softmax") == "all"
         shares = np.exp(log_softmax(scores)[chosen] if over_all else log_softmax(scores[chosen]))
+        choices.append(chosen)
+        all_shares.append(shares)
         gains = np.broadcast_to(w.get("premix_norm", 1), w["premix"].shape[:2])
         for e, share in zip(chosen, shares, strict=True):
             z = np.tanh(norm(w["premix"][e] @ h, gains[e]))

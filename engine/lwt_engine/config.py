@@ -50,6 +50,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         return None
 
     @property
+    def timescales(self) -> int:
+        """A trace reports a layer's gates in this many equal runs, and calls each a bank."""
+        return 0
+
+    @property
     def state_bytes(self) -> int:
         return 4 * math.prod(self.state_shape)
 
@@ -92,6 +97,10 @@ class LWTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def state_shape(self) -> tuple[int, int, int, int, int]:
         return self.layers, self.banks, self.heads, self.head_dim, self.head_dim
 
+    @property
+    def timescales(self) -> int:
+        return self.banks
+
 
 class Mamba2Config(ModelConfig, frozen=True, kw_only=True):
     """As `transformers` writes it, with that library's defaults."""
@@ -117,6 +126,10 @@ class Mamba2Config(ModelConfig, frozen=True, kw_only=True):
         super().__post_init__()
         if self.heads % self.groups:
             raise ValueError("num_heads is not a multiple of n_groups")
+
+    @property
+    def timescales(self) -> int:
+        return self.heads
 
     @property
     def inner_dim(self) -> int:

@@ -29,7 +29,7 @@ class Engine:
         beside_replies: int | None = None,
     ) -> None:
         """A batch of fewer replies than `tokens_a_sync` takes several steps in one `step`."""
-        self.config, self.weights = model.config, model.ops.weights
+        self.model, self.config, self.weights = model, model.config, model.ops.weights
         self.scheduler = Scheduler(slots, prefill_budget, beside_replies or prefill_budget)
         self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_a_sync))
         self._sampler = self.runner.sampler

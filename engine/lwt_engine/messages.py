@@ -67,6 +67,16 @@ class Score(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class Trace(Struct, array_like=True, gc=False):
+    """Of the tokens that a step read. Lists are by token, then by each layer that has the op."""
+
+    losses: list[list[list[float]]]
+    """One minus each bank's mean gate, which float32 holds better than a gate near 1."""
+    experts: list[list[list[int]]]
+    expert_weights: list[list[list[float]]]
+    expert_count: int
+
+
 class Update(Struct, array_like=True, gc=False):
     """What one step did for one request."""
 
@@ -81,3 +91,4 @@ class Update(Struct, array_like=True, gc=False):
     """How many prompt tokens a snapshot saved. It comes first and alone, if there is an origin."""
     fault: Fault | None = None
     """Whose the error is, unless the engine's."""
+    trace: Trace | None = None

@@ -31,6 +31,7 @@ class Load(Struct, tag=True):
 class Submit(Struct, tag=True):
     model: int
     requests: list[Request]
+    traced: bool = False
 
 
 class Abort(Struct, tag=True):
@@ -65,6 +66,11 @@ class Loaded(Struct, tag=True):
     """Each model's fingerprint."""
     no_gpu: str | None
     """Why "auto" found none."""
+
+    @property
+    def summary(self) -> str:
+        device = self.device if self.path == "cpu" else f"{self.device}, {self.path} path"
+        return f"{device}, {' + '.join(map(str, self.slots))} slots"
 
 
 class LoadFailed(Struct, tag=True):

@@ -21,6 +21,7 @@ from lwt_engine.host import Host, kernel_faults
 from lwt_engine.messages import Fault, Request, Update
 from lwt_engine.models.checkpoint import fingerprint
 from lwt_engine.settings import Budgets
+from lwt_engine.tracing import TracingEngine
 
 # A frame takes a tenth of a millisecond from the kernels on its way to a client, so quick steps
 # in the middle of replies share one.
@@ -153,13 +154,23 @@ def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
     return engine
 
 
+def _tracer_of(engine: Engine, engines: list[Engine]) -> Engine:
+    """Made when first needed, and then stepped with the models' own."""
+    for other in engines:
+        if isinstance(other, TracingEngine) and other.config is engine.config:
+            return other
+    engines.append(TracingEngine(engine))
+    return engines[-1]
+
+
 def _obey(command: wire.Command, engines: list[Engine]) -> list[Update]:
     refusals = []
     match command:
-        case wire.Submit(model, requests):
+        case wire.Submit(model, requests, traced):
+            engine = _tracer_of(engines[model], engines) if traced else engines[model]
             for request in requests:
                 try:
-                    engines[model].add(request)
+                    engine.add(request)
                 except RequestError as error:
                     is_missing = isinstance(error, MissingOriginError)
                     fault: Fault = "missing origin" if is_missing else "request"
