@@ -5,15 +5,18 @@ TORCH_INDEX ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: run setup test lint bench bench-features bench-steadiness bench-sessions soak kernels-check cpu-kernels-check
+.PHONY: run setup test test-cluster lint bench bench-features bench-steadiness bench-sessions bench-cluster soak kernels-check cpu-kernels-check
 
 run: .venv/runtime.stamp
 	$(BIN)/lwt serve $(ARGS)
 
-setup: .venv/dev.stamp
+setup: .venv/dev.stamp $(if $(shell command -v npm),clients/examples/node_modules)
 
 test: kernels-check
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-cluster: .venv/cluster.stamp
+	benchmarks/isolated $(BIN)/pytest tests/cluster $(ARGS)
 
 kernels-check: setup
 	$(BIN)/python -m benchmarks.kernels_check $(CHECK_ARGS)
@@ -21,7 +24,7 @@ kernels-check: setup
 cpu-kernels-check: setup
 	$(BIN)/python -m benchmarks.cpu_kernels_check
 
-lint: setup
+lint: .venv/cluster.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,6 +34,9 @@ bench: .venv/bench.stamp
 
 bench-features bench-steadiness bench-sessions: bench-%: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-cluster: .venv/cluster.stamp
+	benchmarks/isolated $(BIN)/python -m benchmarks.cluster
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -45,6 +51,14 @@ soak: setup
 
 .venv/bench.stamp: .venv/runtime.stamp
 	$(INSTALL) --editable '.[bench]'
+	touch $@
+
+.venv/cluster.stamp: .venv/dev.stamp
+	$(INSTALL) --editable '.[cluster]'
+	touch $@
+
+clients/examples/node_modules: clients/examples/package.json
+	npm install --prefix clients/examples --no-package-lock --no-audit --no-fund
 	touch $@
 
 # GPU builds of torch bring their own Triton, which the plain package would overwrite.

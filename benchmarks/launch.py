@@ -12,8 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 LWT = str(Path(sys.executable).with_name("lwt"))
-_ROUTINE = ("req_", "Loading", "Serving", "Using the CPU")
+_OURS = "LWT_", "RAY_"
+_ROUTINE = re.compile(r"req_\w{32} |Using the CPU|^(Loading|Serving|  Playground:|  Try:)")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class RunningServer:
 def running_server(*arguments: str | Path, **environment: str) -> Iterator[RunningServer]:
     """Its data folder is a temporary one, unless told otherwise."""
     command = [LWT, "serve", "--port", "0", *arguments]
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LWT_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         variables = inherited | {"LWT_DATA_DIR": scratch} | environment
         with subprocess.Popen(command, stderr=log, env=variables) as process:
@@ -43,7 +46,13 @@ def running_server(*arguments: str | Path, **environment: str) -> Iterator[Runni
                 process.send_signal(signal.SIGINT)
                 process.wait()
                 lines = Path(log.name).read_text().splitlines(keepends=True)
-                sys.stderr.writelines(line for line in lines if not line.startswith(_ROUTINE))
+                sys.stderr.writelines(line for line in lines if not _ROUTINE.search(line))
+
+
+def replica_processes(server: RunningServer) -> list[psutil.Process]:
+    """Those that run an engine."""
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [process.parent() for process in family if "lwt_engine.worker" in process.cmdline()]
 
 
 def _await_address(process: subprocess.Popen[bytes], log: Path) -> str:

@@ -26,7 +26,14 @@ RUN case "$VARIANT" in rocm) build=rocm7.2 ;; cuda) build=cu130 ;; cpu) build=cp
 COPY pyproject.toml README.md LICENSE ./
 COPY engine engine
 COPY server server
-RUN pip install --no-cache-dir --constraint constraints.txt .
+COPY clients/lwt_client clients/lwt_client
+# [cluster] adds Ray and PostgreSQL's driver. KubeRay's probes call wget.
+ARG EXTRAS=""
+RUN pip install --no-cache-dir --constraint constraints.txt ".$EXTRAS" \
+    && if [ -n "$EXTRAS" ]; then \
+        apt-get update && apt-get install -y --no-install-recommends wget \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 # The folders are open to all so that any --user can write to new volumes.
 COPY docker/lwt-entrypoint docker/lwt-healthcheck /usr/local/bin/

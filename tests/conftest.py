@@ -26,6 +26,11 @@ def never_the_users_data(tmp_path_factory):
     os.environ["LWT_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))
 
 
+@pytest.fixture(scope="module")
+def store_url():
+    """SQLite. The cluster's tests give PostgreSQL's."""
+
+
 @pytest.fixture(scope="session")
 def base_folder(tmp_path_factory):
     return write_untrained(tmp_path_factory.mktemp("models") / "base", TINY, SPARE_ROWS)

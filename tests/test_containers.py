@@ -71,6 +71,8 @@ def stand_in(root, program, script):
 
 def test_every_setting_of_the_server_can_reach_it():
     options = typer.main.get_command(app).commands["serve"].params
+    # Compose builds the image without the cluster extra.
+    options = [o for o in options if o.name not in ("store", "replicas", "ray_address")]
     for variant in VARIANTS:
         given = image_environment() | service(variant)["environment"]
         assert {name for name in given if name.startswith("LWT_")} == {o.envvar for o in options}
@@ -104,7 +106,7 @@ def compose_config():
             if version.stdout.startswith("Docker Compose"):  # version 1 spells it otherwise
                 break
     else:
-        if os.environ.get("REQUIRE_COMPOSE"):
+        if os.environ.get("REQUIRE_TOOLS"):
             pytest.fail("Docker Compose is not installed")
         pytest.skip("Docker Compose is not installed")
 

@@ -14,9 +14,10 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from lwt_server.sessions.database import FILE_NAME, Database
+from lwt_server.sessions.database import Database
 from lwt_server.sessions.records import Point, Snapshot
 from lwt_server.sessions.saver import Saver
+from lwt_server.sessions.sqlite import FILE_NAME
 from lwt_server.vocabulary import Vocabulary
 from tests.oracle import oracle_logprobs
 from tests.sessions import (

@@ -10,7 +10,10 @@ import importlib, pkgutil, sys
 package = importlib.import_module(sys.argv[1])
 for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
     # The importer runs in a process of its own, and the CLI needs only its commands.
-    if ".importing." not in module.name or module.name.endswith((".commands", ".report")):
+    name = module.name
+    is_importer = ".importing." in name and not name.endswith((".commands", ".report"))
+    is_extra = ".cluster." in name or name.endswith(".postgresql")
+    if not (is_importer or is_extra):
         importlib.import_module(module.name)
 print(*sys.modules)
 """
@@ -20,12 +23,13 @@ print(*sys.modules)
     ("package", "forbidden"),
     [
         ("lwt_engine", {"lwt_server", "fastapi", "starlette", "uvicorn", "pydantic", "tokenizers"}),
-        ("lwt_server", {"torch", "numba"}),
+        ("lwt_server", {"torch", "numba", "ray", "psycopg"}),
+        ("lwt_client", {"lwt_server", "lwt_engine"}),
     ],
 )
 def test_imports(package, forbidden):
     modules = subprocess.check_output(
         [sys.executable, "-c", IMPORT_ALL, package], text=True
     ).split()
-    assert f"{package}.errors" in modules
+    assert any(module.startswith(f"{package}.") for module in modules)
     assert forbidden.isdisjoint(modules)

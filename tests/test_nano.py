@@ -51,5 +51,19 @@ def test_the_curl_example(nano):
     assert done == "data: [DONE]"
 
 
+def test_the_session_examples(nano):
+    *_, second = run_example(nano, EXAMPLES / "session.sh").splitlines()
+    assert json.loads(second)["usage"]["prompt_tokens_details"]["cached_tokens"] > 15
+    first, *_, turns = run_example(nano, sys.executable, EXAMPLES / "sessions.py").splitlines()
+    assert ("Paris" in first, turns) == (True, "[1, 2, 2]")
+
+
+@pytest.mark.skipif(
+    not ((EXAMPLES / "node_modules").exists() or os.environ.get("REQUIRE_TOOLS")), reason="no npm"
+)
+def test_the_node_example(nano):
+    assert "Paris" in run_example(nano, "node", EXAMPLES / "stream.mjs")
+
+
 def test_the_python_example(nano):
     assert "Paris" in run_example(nano, sys.executable, EXAMPLES / "stream.py")

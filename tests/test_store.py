@@ -1,12 +1,13 @@
 """The store's queries, with no server."""
 
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
-from sqlalchemy import create_engine, event, select
+from sqlalchemy import select
 
 from lwt_engine import chain
 from lwt_server.errors import ApiError
@@ -22,18 +23,33 @@ def empty(session_id, **fields):
     return Session(id=session_id, resume=Resume([]), **fields)
 
 
-def connect():
-    engine = create_engine("sqlite://")
-    event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
-    tables.metadata.create_all(engine)
-    return engine.begin()
+@pytest.fixture(scope="module")
+def databases(tmp_path_factory, store_url):
+    """Two that share a store, as processes would."""
+    folder = tmp_path_factory.mktemp("store")
+    yield (pair := [Database(folder, store_url), Database(folder, store_url)])
+    for database in pair:
+        database.close()
+
+
+@pytest.fixture(scope="module")
+def connect(databases):
+    @contextmanager
+    def in_an_empty_store():
+        with databases[0].dialect.transaction("alone") as connection:
+            connection.execute(tables.sessions.delete())
+            connection.execute(tables.turns.delete())
+            yield connection
+            connection.rollback()
+
+    return in_an_empty_store
 
 
 actions = st.tuples(st.sampled_from(["turn", "turn", "save", "fork", "delete"]), st.integers(0, 9))
 
 
 @given(st.lists(actions, max_size=40))
-def test_the_tree_keeps_exactly_what_its_sessions_need(steps):
+def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
     with connect() as connection:
         live = []
         for number, (action, choice) in enumerate(steps):
@@ -66,7 +82,7 @@ def test_the_tree_keeps_exactly_what_its_sessions_need(steps):
         assert set(kept) == {token for _, tokens, _ in live for token in tokens}
 
 
-def test_a_session_keeps_one_snapshot_and_the_oldest_give_way():
+def test_a_session_keeps_one_snapshot_and_the_oldest_give_way(connect):
     with connect() as connection:
         sessions = [empty(name) for name in "abc"]
         for session in sessions:
@@ -81,7 +97,7 @@ def test_a_session_keeps_one_snapshot_and_the_oldest_give_way():
         assert [snapshot and snapshot.point.length for snapshot in have] == [4, None, 1]
 
 
-def test_only_responses_expire_and_owners_are_apart():
+def test_only_responses_expire_and_owners_are_apart(connect):
     with connect() as connection:
         for name, kind, age in (
             ("a", "session", 999),
@@ -98,19 +114,63 @@ def test_only_responses_expire_and_owners_are_apart():
         assert [session.id for session in log.page(connection, "", None, False, 9)] == ["a"]
 
 
-def test_two_processes_cannot_both_commit_a_turn(tmp_path):
-    async def race():
-        databases, session = [Database(tmp_path), Database(tmp_path)], empty("s")
-        await databases[0].write(log.create, session)
-        writes = [
-            database.write(log.append, session, session.after_turn(tokens, Resume([])), tokens)
-            for database, tokens in zip(databases, (b"aaaa", b"bbbb"), strict=True)
-        ]
-        try:
-            await asyncio.gather(*writes)
-        finally:
-            for database in databases:
-                database.close()
+def test_ids_sort_by_code_and_any_text_can_be_looked_up(connect):
+    ids = ["B", "_c", "a", "a-b", "a.a", "aa"]
+    with connect() as connection:
+        for session_id in reversed(ids):
+            log.create(connection, empty(session_id))
+        assert [session.id for session in log.page(connection, "", None, False, 9)] == ids
+        assert [session.id for session in log.page(connection, "", "a\0", False, 9)] == ids[3:]
+        with pytest.raises(ApiError, match="No such session"):
+            log.find(connection, "", "a\0")
 
-    with pytest.raises(ApiError, match="Another turn"):
-        asyncio.run(race())
+
+def race(*writes):
+    """Each one's error code, or None."""
+
+    async def run():
+        return await asyncio.gather(*writes, return_exceptions=True)
+
+    return [result and result.code for result in asyncio.run(run())]
+
+
+def with_a_turn(database):
+    before = empty(new_key())
+    after = before.after_turn(b"aaaa", Resume([]))
+    assert race(database.write(log.create, before)) == [None]
+    assert race(database.write(log.append, before, after, b"aaaa")) == [None]
+    return after
+
+
+def test_two_processes_cannot_both_commit_a_turn_or_take_an_id(databases):
+    for _ in range(20):
+        session, name = with_a_turn(databases[0]), new_key()
+        turns = (
+            database.write(log.append, session, session.after_turn(b"bbbb", Resume([])), b"bbbb")
+            for database in databases
+        )
+        assert set(race(*turns)) == {None, "session_busy"}
+        creations = (database.write(log.create, empty(name)) for database in databases)
+        assert set(race(*creations)) == {None, "session_exists"}
+
+
+def test_forks_and_deletions_that_race_neither_lose_nor_leave_a_turn(databases):
+    first, second = databases
+
+    def fork(connection, parent, name):
+        log.create(connection, replace(log.find(connection, "", parent.id), key=name, id=name))
+
+    for _ in range(20):
+        parent, early, late = with_a_turn(first), new_key(), new_key()
+        race(first.write(fork, parent, early))
+        family = [parent, replace(parent, key=early)]
+        *deleted, forked = race(
+            *(
+                database.write_alone(log.delete, s)
+                for database, s in zip(databases, family, strict=True)
+            ),
+            second.write(fork, parent, late),
+        )
+        assert deleted == [None, None]
+        assert forked in (None, "session_not_found")
+        assert asyncio.run(first.read(log.has_turn, parent.head)) == (forked is None)

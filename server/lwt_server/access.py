@@ -11,6 +11,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lwt_server.errors import ApiError, StartError
+from lwt_server.options import Options
+from lwt_server.routes import playground
 
 KEYLESS_OWNER = ""
 
@@ -20,6 +22,11 @@ class Access:
     keys: Sequence[str] = ()
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, options: Options) -> "Access":
+        origins = [origin.rstrip("/").lower() for origin in options.allow_origin or ()]
+        return cls(options.api_key or [], [options.host, *(options.allow_host or ())], origins)
 
     def check_address(self, host: str, allow_unauthenticated: bool) -> None:
         if not all(
@@ -55,12 +62,19 @@ class Gate:
                 return await refusal.response()(scope, receive, send)
         await self._app(scope, receive, send)
 
+    def admits(self, scope: Scope) -> bool:
+        try:
+            self._admit(scope)
+        except ApiError:
+            return False
+        return True
+
     def _admit(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         if not self._owners:
             self._check_site(headers)
             return KEYLESS_OWNER
-        if scope["path"] == "/health":
+        if scope["path"] == "/health" or scope["path"] in playground.FILES:
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         # Digests have one length, and every one is compared.

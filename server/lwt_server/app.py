@@ -12,7 +12,7 @@ from lwt_server.catalog import Catalog
 from lwt_server.errors import install_handlers
 from lwt_server.observing import Observed
 from lwt_server.pipeline import Pipeline
-from lwt_server.routes import chat, completions, responses, status, tokens
+from lwt_server.routes import chat, completions, playground, responses, status, tokens, trace
 from lwt_server.routes import sessions as session_routes
 from lwt_server.schema import replies
 from lwt_server.sessions.responses import Responses
@@ -40,7 +40,9 @@ def create_app(catalog: Catalog, sessions: Sessions, access: Access) -> ASGIApp:
         responses.router(Responses(pipeline, sessions), sessions),
         session_routes.router(catalog, sessions),
         tokens.router(catalog),
+        trace.router(catalog, sessions.engine),
         status.router(catalog, sessions),
+        playground.router(),
     ):
         api.include_router(router)
     if access.keys:

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +25,12 @@ _BYTES_A_TOKEN = 4
 _SHUTTING_DOWN = "The server is shutting down."
 
 Inbox = asyncio.Queue[Update]
+request_ids = itertools.count()
+
+
+def failure_of(update: Update) -> ApiError:
+    status = {"request": 400, "model": 500}.get(update.fault or "", 503)
+    return ApiError(status, update.error or "")
 
 
 @dataclass(slots=True)
@@ -66,12 +73,26 @@ class EngineClient:
         finally:
             del self._admitting[place]
 
-    async def supervise(self, on_ready: Callable[[wire.Loaded], None]) -> None:
-        """Keep an engine running until cancelled. Raises if one cannot start."""
+    async def started(self) -> asyncio.Task[None]:
+        """Wait for an engine. The task keeps one running, and raises if one cannot start."""
+        ready = asyncio.get_running_loop().create_future()
+        supervisor = asyncio.create_task(self._supervise(ready))
+        try:
+            await asyncio.wait([supervisor, ready], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not ready.done():
+                supervisor.cancel()
+                await supervisor
+        return supervisor
+
+    async def _supervise(self, ready: asyncio.Future[None]) -> None:
         while True:
             async with self.launcher.start() as (self._process, loaded):
                 self._state, self.loaded = "ok", loaded
-                on_ready(loaded)
+                if ready.done():
+                    logger.info("The engine is running again (%s).", loaded.summary)
+                else:
+                    ready.set_result(None)
                 while isinstance(report := await self._process.receive(), wire.Stepped):
                     self.running, self.waiting = report.running, report.waiting
                     self.cached = report.cached
@@ -92,7 +113,9 @@ class EngineClient:
         self._state = "stopping"
         self._fail_all(_SHUTTING_DOWN)
 
-    def submit(self, model: int, requests: list[Request], inbox: Inbox) -> None:
+    def submit(
+        self, model: int, requests: list[Request], inbox: Inbox, traced: bool = False
+    ) -> None:
         """Each request's updates reach `inbox`, up to one with `finish` or `error`."""
         if self._state != "ok":
             raise self._unavailable()
@@ -105,7 +128,7 @@ class EngineClient:
         queue = [*self._pending.values(), *new.values()]
         limits.check_queue(len(queue), sum(pending.tokens for pending in queue))
         self._pending |= new
-        self._process.send(wire.Submit(model, requests))
+        self._process.send(wire.Submit(model, requests, traced))
 
     def abort(self, ids: Iterable[int]) -> None:
         """Never waits, so it is safe in a cancelled task."""

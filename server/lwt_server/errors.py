@@ -12,6 +12,10 @@ from starlette.exceptions import HTTPException
 class StartError(Exception):
     """The server cannot start."""
 
+    @classmethod
+    def needs_cluster_extra(cls, flag: str, error: ImportError) -> "StartError":
+        return cls(f"{flag} needs the cluster extra ({error}). Run: pip install '.[cluster]'")
+
 
 class ApiError(Exception):
     def __init__(

@@ -10,13 +10,11 @@ import msgspec
 
 from lwt_engine.messages import Request, Sampling, Update
 from lwt_server.choice import Choice
-from lwt_server.engine_client import EngineClient, Inbox
-from lwt_server.errors import ApiError
+from lwt_server.engine_client import EngineClient, Inbox, failure_of, request_ids
 from lwt_server.job import Delta, Job, Usage
 
 # A backlog is worked off about this many tokens at a time, with other requests in between.
 _BATCH_TOKENS = 256
-_request_ids = itertools.count()
 
 
 class Generation:
@@ -34,7 +32,7 @@ class Generation:
             follows = copy > 0 and not prompt.scored
             tokens = tokens_of[index // copies]
             request = Request(
-                id=next(_request_ids),
+                id=next(request_ids),
                 prompt=tokens[-1:] if follows else tokens,
                 max_tokens=job.max_tokens,
                 sampling=_with_own_seed(prompt.sampling, copy),
@@ -73,7 +71,7 @@ class Generation:
             self.close()
             raise
         if update.error and update.fault != "missing origin":
-            raise _failure(update)
+            raise failure_of(update)
         self.choices[0].cached = update.cached or 0
         return not update.error
 
@@ -86,7 +84,7 @@ class Generation:
                 if (choice := self._unfinished.get(update.id)) is None:
                     continue
                 if update.error:
-                    error = _failure(update)
+                    error = failure_of(update)
                     break
                 if update.cached is not None:
                     choice.cached = update.cached
@@ -111,11 +109,6 @@ class Generation:
             updates.append(self._inbox.get_nowait())
             tokens += 1 + len(updates[-1].prompt_scores)
         return updates
-
-
-def _failure(update: Update) -> ApiError:
-    status = {"request": 400, "model": 500}.get(update.fault or "", 503)
-    return ApiError(status, update.error or "")
 
 
 def _with_own_seed(sampling: Sampling, copy: int) -> Sampling:

@@ -11,6 +11,8 @@ MOST_REPLY_TOKENS = 1 << 18
 """For one request, over all its choices: `max_tokens`, plus the prompt's if it is echoed."""
 MOST_LOGPROBS = 1 << 20
 MOST_SESSION_TOKENS = 1 << 22
+MOST_TRACED_TOKENS = 8192
+MOST_TRACED_GATES = 1 << 21
 MOST_QUEUED_SEQUENCES = 2048
 MOST_QUEUED_TOKENS = 4 * MOST_PROMPT_TOKENS
 """In the prompts and logit biases of all running and waiting sequences."""
@@ -34,6 +36,11 @@ def check_reply(tokens: int, top_logprobs: int) -> None:
 
 def check_session(tokens: int) -> None:
     _check_length(tokens, MOST_SESSION_TOKENS, "one conversation", "session")
+
+
+def check_trace(tokens: int, gates_a_token: int) -> None:
+    most = min(MOST_TRACED_TOKENS, MOST_TRACED_GATES // max(1, gates_a_token))
+    _check_length(tokens, most, "a trace", "prompt")
 
 
 def check_window(tokens: int, window: int | None, scope: str = "a prompt") -> None:

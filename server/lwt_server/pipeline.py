@@ -25,6 +25,7 @@ class Caller:
     owner: str
     body_bytes: int
     idempotency_key: str | None = None
+    affinity: str = ""
 
 
 @dataclass(frozen=True)

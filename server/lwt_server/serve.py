@@ -1,9 +1,11 @@
-"""Runs the HTTP server and its engine together, and ends them together."""
+"""Runs the HTTP server and what it serves together, and ends them together."""
 
 import asyncio
-import contextlib
+import ipaddress
+import json
 import logging
 import math
+import shlex
 import signal
 import socket
 import time
@@ -11,81 +13,100 @@ from types import FrameType
 
 import uvicorn
 
-from lwt_engine import wire
 from lwt_engine.errors import EngineError
 from lwt_server.access import Access
-from lwt_server.app import create_app
-from lwt_server.catalog import Catalog
-from lwt_server.sessions.service import Sessions
+from lwt_server.errors import StartError
+from lwt_server.options import Options
+from lwt_server.service import Servable, Service
 
 logger = logging.getLogger(__name__)
 
 
+def run(options: Options) -> None:
+    Access.of(options).check_address(options.host, options.allow_unauthenticated)
+    served: Servable
+    if options.replicas:
+        from lwt_server.cluster.start import start_cluster
+
+        served = start_cluster(options)
+    else:
+        served = Service(options)
+    server = Server(served, options)
+    server.run()
+    if server.failure:
+        raise server.failure
+
+
 class Server(uvicorn.Server):
-    def __init__(
-        self,
-        catalog: Catalog,
-        sessions: Sessions,
-        access: Access,
-        address: tuple[str, int],
-        drain_seconds: float,
-    ) -> None:
-        app = create_app(catalog, sessions, access)
+    def __init__(self, served: Servable, options: Options) -> None:
+        address = options.host, options.port
         super().__init__(
-            uvicorn.Config(app, *address, log_level="warning", timeout_graceful_shutdown=5)
+            uvicorn.Config(
+                served.app,
+                *address,
+                log_level="warning",
+                lifespan="off",
+                timeout_graceful_shutdown=5,
+            )
         )
-        self._drain_seconds, self._drain_until = drain_seconds, math.inf
-        self.failure: EngineError | None = None
-        self._catalog, self._sessions, self._engine = catalog, sessions, sessions.engine
+        self._served, self._options = served, options
+        self._is_ready = self._is_draining = False
+        self._drain_until = math.inf
+        self.failure: Exception | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.info("Loading %s. A first start also compiles kernels.", self._model_names)
         self._supervisor = asyncio.create_task(self._supervise())
-        self._sessions.start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first SIGTERM only refuses new work: telling uvicorn would cut every stream."""
-        if sig == signal.SIGTERM and self._engine.status == "ok":
-            self._engine.is_draining = True
-            self._drain_until = time.monotonic() + self._drain_seconds
+        if sig == signal.SIGTERM and self._is_ready and self._drain_until == math.inf:
+            self._drain_until = time.monotonic() + self._options.drain_seconds
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        is_drained = self._engine.is_draining and not self.server_state.tasks
+        if self._drain_until < math.inf and not self._is_draining:
+            self._is_draining = True
+            await self._served.drain()
+        is_drained = self._is_draining and not self.server_state.tasks
         if is_drained or time.monotonic() >= self._drain_until:
             super().handle_exit(signal.SIGTERM, None)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # First, so that each open request gets an error and not a silently short reply.
-        self._engine.stop()
-        await self._sessions.stop()
         self._supervisor.cancel()
+        # First, so that each open request gets an error and not a silently short reply.
+        await self._served.stop()
         await super().shutdown(sockets)
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._supervisor
+        await asyncio.wait([self._supervisor])
         # Here, because uvicorn ends the process by raising its signal again.
-        self._sessions.database.close()
+        await self._served.close()
 
     @property
     def _model_names(self) -> str:
-        return ", ".join(self._catalog.models)
+        return ", ".join(self._served.catalog.models)
 
     async def _supervise(self) -> None:
         try:
-            await self._engine.supervise(on_ready=self._announce)
-        except EngineError as error:
+            self._announce(await self._served.start())
+            self._is_ready = True
+            await self._served.watch()
+        except (EngineError, StartError) as error:
             self.failure = error
         finally:
             self.should_exit = True
 
-    def _announce(self, loaded: wire.Loaded) -> None:
+    def _announce(self, hardware: str) -> None:
         host, port, *_ = self.servers[0].sockets[0].getsockname()
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        device = loaded.device if loaded.path == "cpu" else f"{loaded.device}, {loaded.path} path"
-        slots = " + ".join(map(str, loaded.slots))
+        own = "localhost" if ipaddress.ip_address(host).is_unspecified else host
+        listening, url = (f"http://{f'[{h}]' if ':' in h else h}:{port}" for h in (host, own))
+        is_instructed = self._served.catalog.find(None).config.template
+        body = {"prompt": "What is the capital of France?" if is_instructed else ""}
+        key = ' -H "Authorization: Bearer $LWT_API_KEY"' if self._options.api_key else ""
+        curl = f"curl {shlex.quote(f'{url}/v1/completions')}{key} -d '{json.dumps(body)}'"
         logger.info(
-            "Serving %s (%s, %s slots) at http://%s", self._model_names, device, slots, address
+            "Serving %s (%s) at %s\n  Playground: %s/\n  Try: %s",
+            *(self._model_names, hardware, listening, url, curl),
         )

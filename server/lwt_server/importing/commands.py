@@ -1,4 +1,4 @@
-"""`lwt import` and `lwt inspect`. Importing this does not import torch."""
+"""`lwt import`. Importing this does not import torch."""
 
 import os
 from pathlib import Path
@@ -49,13 +49,3 @@ def import_model(
     except EngineError as error:
         raise SystemExit(f"Error: {error}") from None
     print(summary)
-
-
-def inspect(file: Annotated[Path, Argument(help="Any safetensors file.")]) -> None:
-    """List a file's tensors, their shapes and their guessed roles."""
-    from lwt_server.importing.report import list_tensors
-
-    try:
-        print(list_tensors(file))
-    except EngineError as error:
-        raise SystemExit(f"Error: {error}") from None

@@ -126,12 +126,15 @@ def _stream(reply: Reply, begun: Json) -> Response:
 
     def error_events(error: ApiError) -> str:
         cause = {"code": "server_error", "message": str(error)}
-        # The flat form is the specification's, and the nested one is what makes the SDKs raise.
-        flat = {"code": error.code, "message": str(error), "param": error.param}
         failed = event("failed", response=begun | {"status": "failed", "error": cause})
-        return failed + event("error", **flat, **error.envelope())
+        return failed + event("error", **error_fields(error))
 
     return EventStream(reply, events(), error_events)
+
+
+def error_fields(error: ApiError) -> Json:
+    """The flat form is the specification's, and the nested one is what makes the SDKs raise."""
+    return {"code": error.code, "message": str(error), "param": error.param, **error.envelope()}
 
 
 def _begun(reply_id: str, created: int, asked: Asked) -> Json:

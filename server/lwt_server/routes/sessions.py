@@ -8,7 +8,7 @@ from fastapi.routing import APIRoute
 from lwt_server.catalog import Catalog
 from lwt_server.offload import offload
 from lwt_server.routes.shapes import Json, page
-from lwt_server.routes.transport import JsonRoute, Owner, limited
+from lwt_server.routes.transport import JsonRoute, Owner, affinity_in, limited
 from lwt_server.schema import replies
 from lwt_server.schema.others import ForkBody, SessionBody, SessionId
 from lwt_server.sessions import exports, log
@@ -43,14 +43,24 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     async def get_session(owner: Owner, session_id: str) -> Json:
         return _describe(await sessions.database.read(log.find, owner, session_id))
 
+    @routes.get("/{session_id}/text", response_model=replies.SessionText)
+    async def get_session_text(
+        owner: Owner, session_id: str, last: Annotated[int, Query(ge=1, le=65536)] = 2048
+    ) -> Json:
+        text, skipped = await sessions.text(owner, session_id, last)
+        return {"object": "session.text", "text": text, "skipped_tokens": skipped}
+
     @routes.delete("/{session_id}", response_model=replies.Deleted)
     async def delete_session(owner: Owner, session_id: str) -> Json:
         await sessions.delete(owner, session_id)
         return {"id": session_id, "object": "session", "deleted": True}
 
     @routes.post("/{session_id}/fork", response_model=replies.Session)
-    async def fork_session(owner: Owner, session_id: str, body: ForkBody | None = None) -> Json:
-        return _describe(await sessions.fork(owner, session_id, body.id if body else None))
+    async def fork_session(
+        owner: Owner, request: Request, session_id: str, body: ForkBody | None = None
+    ) -> Json:
+        fork_id, is_replica = body.id if body else None, bool(affinity_in(request))
+        return _describe(await sessions.fork(owner, session_id, fork_id, may_move=is_replica))
 
     @routes.get("/{session_id}/export", response_class=Response, responses={200: _FILE})
     async def export_session(owner: Owner, session_id: str, state: bool = True) -> Response:
@@ -63,7 +73,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     async def import_session(
         owner: Owner, request: Request, id: SessionId | None = None, model: str | None = None
     ) -> Json:
-        most_bytes = max(exports.most_bytes(served.config) for served in catalog.models.values())
+        most_bytes = exports.most_bytes(served.config for served in catalog.models.values())
         data = await Request(request.scope, limited(request, most_bytes)).body()
         export = await offload(lambda: exports.Export.decode(data), len(data))
         return _describe(await sessions.import_(owner, id, model, export))

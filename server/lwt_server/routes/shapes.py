@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
+from lwt_server.errors import ApiError
 from lwt_server.job import Delta, Reply, ScoredToken
 from lwt_server.offload import offload
 from lwt_server.routes.transport import EventStream, collect, json_reply, to_json
@@ -46,7 +47,11 @@ def streamed_choices(
             yield _data(shared | {"choices": [], "usage": _usage(reply)})
         yield _DONE
 
-    return EventStream(reply, chunks(), lambda error: _data(error.envelope()) + _DONE)
+    return EventStream(reply, chunks(), error_ending)
+
+
+def error_ending(error: ApiError) -> str:
+    return _data(error.envelope()) + _DONE
 
 
 def logprobs_in(deltas: list[Delta]) -> int:

@@ -21,6 +21,7 @@ from lwt_server.schema.common import GenerationBody
 
 Result = TypeVar("Result")
 
+SEND_SECONDS = 30
 _CLIENT_CLOSED_REQUEST = 499
 
 # ASCII only: some clients split lines at U+2028.
@@ -71,7 +72,9 @@ class EventStream(EventSourceResponse):
 
         # No pings and no CRLF, which both break simple parsers. The grace period lets a
         # shutdown's error event out.
-        super().__init__(encoded(), ping=0, sep="\n", send_timeout=30, shutdown_grace_period=2)
+        super().__init__(
+            encoded(), ping=0, sep="\n", send_timeout=SEND_SECONDS, shutdown_grace_period=2
+        )
         self._reply, self._outcome = reply, _CLIENT_CLOSED_REQUEST
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,8 +101,14 @@ Owner = Annotated[str, Depends(_owner_of)]
 IdempotencyKey = Annotated[str | None, Header(max_length=255)]
 
 
+def affinity_in(request: Request) -> str:
+    """The key that a cluster routed it by, if any."""
+    return str(request.scope["state"].get("affinity", ""))
+
+
 async def caller_of(request: Request, idempotency_key: str | None = None) -> Caller:
-    return Caller(await _owner_of(request), len(await request.body()), idempotency_key)
+    size = len(await request.body())
+    return Caller(await _owner_of(request), size, idempotency_key, affinity_in(request))
 
 
 async def begin(

@@ -29,6 +29,13 @@ class TokenizeBody(Body):
     add_special_tokens: bool = True
 
 
+class TraceBody(Body):
+    model: Text | None = None
+    prompt: Annotated[
+        Text | Annotated[list[int], Field(fail_fast=True)], expecting("text or a list of token ids")
+    ] = Field(validation_alias=AliasChoices("prompt", "text"))
+
+
 class DetokenizeBody(Body):
     model: Text | None = None
     tokens: Annotated[list[int], Field(max_length=MOST_PROMPT_TOKENS, fail_fast=True)]

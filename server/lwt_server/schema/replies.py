@@ -1,6 +1,6 @@
 """The shapes of replies, for OpenAPI. Routes build plain dicts, and tests hold them to these."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -146,6 +146,12 @@ class Session(TypedDict):
     tokens: int
 
 
+class SessionText(TypedDict):
+    object: Literal["session.text"]
+    text: str
+    skipped_tokens: int
+
+
 class Page(TypedDict):
     object: Literal["list"]
     first_id: str | None
@@ -197,6 +203,24 @@ class TokenizerInfo(TypedDict):
     chat_template: str | None
 
 
+class TracedToken(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+    half_lives: list[list[float]]
+    experts: list[list[int]]
+    expert_weights: list[list[float]]
+
+
+class Trace(TypedDict):
+    object: Literal["trace"]
+    model: str
+    half_lives: list[float]
+    layer_half_lives: list[list[float]]
+    expert_use: list[list[int]]
+    tokens: list[TracedToken]
+
+
 class Health(TypedDict):
     status: Literal["loading", "ok", "restarting", "draining", "stopping"]
     device: str | None
@@ -206,3 +230,4 @@ class Health(TypedDict):
     running: int
     waiting: int
     snapshot_bytes: dict[str, int | None]
+    replicas: NotRequired[int]

@@ -1,19 +1,18 @@
 """Opens the store, and runs its transactions off the event loop."""
 
 import asyncio
-import contextlib
 import logging
-import shutil
-import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, select
+from sqlalchemy import Connection, func, inspect, select
 from sqlalchemy.exc import DBAPIError
 
 from lwt_server.errors import ApiError, StartError
+from lwt_server.sessions.dialect import READERS, Dialect, Mode
+from lwt_server.sessions.sqlite import SQLite
 from lwt_server.sessions.tables import FORMAT_VERSION, metadata, store_format
 
 logger = logging.getLogger(__name__)
@@ -22,98 +21,103 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Query = Callable[Concatenate[Connection, Arguments], Result]
 
-FILE_NAME = "sessions.sqlite3"
-
-_PRAGMAS = (
-    "foreign_keys = ON",
-    # A commit is on the disk when it returns.
-    "synchronous = FULL",
-    "wal_autocheckpoint = 256",
-    # Deleted text is overwritten.
-    "secure_delete = ON",
-    # Or a large query could leave text in the system's temporary folder.
-    "temp_store = MEMORY",
-)
+_MOST_TRIES = 4
 
 
 class Database:
-    def __init__(self, data_dir: Path) -> None:
-        path = data_dir.expanduser() / FILE_NAME
-        self._folder = path.parent
-        # Parameters are users' text, and must not reach a log through an exception.
-        self._engine = create_engine(
-            URL.create("sqlite", database=str(path)),
-            hide_parameters=True,
-            connect_args={"isolation_level": None, "timeout": 30},
-        )
-        event.listen(self._engine, "connect", _configure)
-        event.listen(self._engine, "begin", _begin)
-        self._writing = self._engine.execution_options(writes=True)
-        self._readers, self._writer = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+    def __init__(self, data_dir: Path, url: str | None = None) -> None:
+        self.dialect = _postgresql(url) if url else SQLite(data_dir)
+        self._readers = ThreadPoolExecutor(READERS)
+        self._writers = ThreadPoolExecutor(self.dialect.writers)
         try:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                path.touch(0o600, exist_ok=False)
-            self._prepare(path)
-        except (OSError, sqlite3.Error, DBAPIError) as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error
-            raise StartError(f"Cannot open the session store {path}: {cause}") from error
+            self._prepare()
+        except DBAPIError as error:
+            cause = self.dialect.cause(error)
+            raise StartError(f"Cannot open the session store {self.dialect}: {cause}") from None
 
     async def read(
         self, query: Query[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        return await _run(self._readers, self._engine, lambda c: query(c, *args, **kwargs))
+        return await self._run("read", lambda c: query(c, *args, **kwargs))
 
     async def write(
         self, query: Query[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        return await _run(self._writer, self._writing, lambda c: query(c, *args, **kwargs))
+        """Others may write meanwhile, and `query` may be run again."""
+        return await self._run("write", lambda c: query(c, *args, **kwargs))
 
-    @property
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self._folder).free
+    async def write_alone(
+        self, query: Query[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        """For deleting turns, which a fork could be about to need."""
+        return await self._run("alone", lambda c: query(c, *args, **kwargs))
 
     async def scrub(self) -> bool:
-        """Empty the write-ahead log, which still holds what was deleted. False if it is in use."""
-
-        def checkpoint() -> bool:
-            # Briefly, since all writes wait meanwhile.
-            with contextlib.closing(sqlite3.connect(self._folder / FILE_NAME, 0.05)) as connection:
-                is_busy, *_ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-            return not is_busy
-
-        with contextlib.suppress(sqlite3.Error):
-            return await asyncio.wrap_future(self._writer.submit(checkpoint))
-        return False
+        return await asyncio.wrap_future(self._writers.submit(self.dialect.scrub))
 
     def close(self) -> None:
-        self._readers.shutdown()
-        self._writer.shutdown()
-        self._engine.dispose()
+        # Where a server can leave a call unanswered, a thread may never return.
+        for threads in self._readers, self._writers:
+            threads.shutdown(wait=self.dialect.patience is None)
+        self.dialect.engine.dispose()
 
-    def _prepare(self, path: Path) -> None:
-        with self._engine.begin() as connection:
+    def _prepare(self) -> None:
+        with self.dialect.transaction("read") as connection:
             version = _version(connection)
         if version and version > FORMAT_VERSION:
             self.close()
             raise StartError(
-                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade lwt-server, or use another --data-dir."
+                f"{self.dialect} has format {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade lwt-server, or use another --data-dir or --store."
             )
-        if version is None:
-            # Large pages suit snapshots, and vacuuming gives deleted ones' space back.
-            self._pragma("page_size = 16384", "auto_vacuum = FULL")
-        self._pragma("journal_mode = WAL")
-        with self._writing.begin() as connection:
+        self.dialect.prepare(is_new=version is None)
+        with self.dialect.transaction("alone") as connection:
             if _version(connection) is None:
-                metadata.create_all(connection)
+                # Another program's table of the same name is an error, and is left alone.
+                metadata.create_all(connection, checkfirst=False)
                 connection.execute(store_format.insert().values(version=FORMAT_VERSION))
 
-    def _pragma(self, *pragmas: str) -> None:
-        """Outside any transaction."""
-        with contextlib.closing(self._engine.raw_connection()) as connection:
-            for pragma in pragmas:
-                connection.cursor().execute(f"PRAGMA {pragma}")
+    async def _run(self, mode: Mode, query: Callable[[Connection], Result]) -> Result:
+        is_committing = has_lapsed = False
+
+        def transaction(tries_left: int = _MOST_TRIES) -> Result:
+            nonlocal is_committing
+            try:
+                with self.dialect.transaction(mode) as connection:
+                    result = query(connection)
+                    is_committing = mode != "read"
+                    if has_lapsed:
+                        raise TimeoutError
+                return result
+            except DBAPIError as error:
+                is_committing &= error.connection_invalidated
+                if tries_left > 1 and self.dialect.is_collision(error):
+                    return transaction(tries_left - 1)
+                raise
+
+        threads = self._readers if mode == "read" else self._writers
+        try:
+            async with asyncio.timeout(self.dialect.patience):
+                return await asyncio.wrap_future(threads.submit(transaction))
+        except TimeoutError:
+            has_lapsed, cause = True, "it does not answer"
+            logger.error("The session store failed: %s", cause)
+        except DBAPIError as error:
+            logger.error("The session store failed: %s", self.dialect.cause(error))
+            cause = self.dialect.public_cause(error)
+        outcome = "the change may have been made" if is_committing else "nothing was changed"
+        message = f"The session store failed, and {outcome}: {cause}."
+        raise ApiError(503, message, code="store_unavailable")
+
+
+def _postgresql(url: str) -> Dialect:
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise StartError("--store takes a postgresql:// URL. SQLite's place is set by --data-dir.")
+    try:
+        from lwt_server.sessions.postgresql import PostgreSQL
+    except ImportError as error:
+        raise StartError.needs_cluster_extra("--store", error) from None
+    return PostgreSQL(url)
 
 
 def _version(connection: Connection) -> int | None:
@@ -121,29 +125,3 @@ def _version(connection: Connection) -> int | None:
         return None
     version: int | None = connection.scalar(select(func.max(store_format.c.version)))
     return version
-
-
-def _configure(connection: Any, _: object) -> None:
-    for pragma in _PRAGMAS:
-        connection.execute(f"PRAGMA {pragma}")
-
-
-def _begin(connection: Connection) -> None:
-    """A writer locks at once: one that began as a reader could not wait for another process."""
-    writes = connection.get_execution_options().get("writes")
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-
-
-async def _run(
-    threads: ThreadPoolExecutor, engine: Engine, query: Callable[[Connection], Result]
-) -> Result:
-    def transaction() -> Result:
-        with engine.begin() as connection:
-            return query(connection)
-
-    try:
-        return await asyncio.wrap_future(threads.submit(transaction))
-    except DBAPIError as error:
-        logger.error("The session store failed: %s", error.orig)
-        message = f"The session store failed, and nothing was changed: {error.orig}."
-        raise ApiError(503, message, code="store_unavailable") from None

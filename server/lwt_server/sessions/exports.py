@@ -1,5 +1,6 @@
 """A session as one safetensors file. Any change needs a new version, and must keep reading this."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -91,8 +92,9 @@ class Export:
             raise invalid("its state holds NaN or infinity")
 
 
-def most_bytes(config: ModelConfig) -> int:
-    return _MOST_HEADER_BYTES + MOST_SESSION_TOKENS * chain.TOKEN_BYTES + config.state_bytes
+def most_bytes(configs: Iterable[ModelConfig]) -> int:
+    state_bytes = max(config.state_bytes for config in configs)
+    return _MOST_HEADER_BYTES + MOST_SESSION_TOKENS * chain.TOKEN_BYTES + state_bytes
 
 
 def invalid(cause: str) -> ApiError:

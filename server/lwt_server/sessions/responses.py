@@ -94,6 +94,7 @@ class Responses:
         generation = await self._pipeline.turns.resume(base, job, holder=key)
         if not body.store:
             return generation, asked
+        generation.id = caller.affinity + generation.id[len(caller.affinity) :]
         response_id = ID_PREFIX + generation.id
         session = replace(base, key=key, kind="response", id=response_id, created_at=now())
         record = Idempotency(_REPLY_KEY, json.dumps(asked).encode())

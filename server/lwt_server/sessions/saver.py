@@ -56,6 +56,10 @@ class Saver:
         while await self._save_one(due_by=float("inf")):
             pass
 
+    async def save_now(self, session: Session) -> None:
+        if unsaved := self._unsaved.get(session.key):
+            await self._save(unsaved)
+
     async def store(self, turn: str, snapshot: Snapshot) -> None:
         """If there is room. The log alone is enough, so a failure is only logged."""
         with contextlib.suppress(ApiError):
@@ -65,7 +69,9 @@ class Saver:
     async def make_room(self) -> int:
         """Keep to the budget, or to less on a disk that is filling up; return that amount."""
         stored = await self._database.read(stored_snapshots.total_bytes)
-        budget = max(0, min(self._budget, stored + self._database.free_bytes - _RESERVE_BYTES))
+        budget = max(
+            0, min(self._budget, stored + self._database.dialect.free_bytes - _RESERVE_BYTES)
+        )
         while stored > budget and await self._database.write(stored_snapshots.drop_oldest, budget):
             pass
         return budget
@@ -81,10 +87,13 @@ class Saver:
         due = (unsaved for unsaved in self._unsaved.values() if unsaved.due <= due_by)
         if (unsaved := max(due, key=lambda unsaved: unsaved.tokens, default=None)) is None:
             return False
+        await self._save(unsaved)
+        return True
+
+    async def _save(self, unsaved: _Unsaved) -> None:
         session = unsaved.session
         if session.head and (snapshot := await self.fetch(session, unsaved.model)):
             await self.store(session.head, snapshot)
         # Only now, so that a flush redoes a save that was cancelled.
         if self._unsaved.get(session.key) is unsaved:
             self.discard(session)
-        return True

@@ -30,6 +30,7 @@ from lwt_server.sessions.saver import Saver
 
 _SWEEP_SECONDS = 3600
 _FLUSH_SECONDS = 15
+_STATUS_SECONDS = 1
 
 
 class Claim(NamedTuple):
@@ -54,6 +55,7 @@ class Sessions:
         self.claims: dict[tuple[str, str], Claim] = {}
         """By owner and id."""
         self._needs_scrub = False
+        self._tasks: list[asyncio.Task[None]] = []
         self._response_budget, self.response_bytes_added = response_budget, 0
 
     def start(self) -> None:
@@ -68,8 +70,9 @@ class Sessions:
 
     async def stored_bytes(self) -> int | None:
         """Of snapshots; None if the store is away."""
-        with contextlib.suppress(ApiError):
-            return await self.database.read(stored_snapshots.total_bytes)
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_STATUS_SECONDS):
+                return await self.database.read(stored_snapshots.total_bytes)
         return None
 
     def model_of(self, session: Session) -> ServedModel:
@@ -91,7 +94,11 @@ class Sessions:
         await self.database.write(log.create, session)
         return session
 
-    async def fork(self, owner: str, parent_id: str, session_id: str | None) -> Session:
+    async def fork(
+        self, owner: str, parent_id: str, session_id: str | None, may_move: bool
+    ) -> Session:
+        """One that `may_move` to another replica finds its snapshot in the store."""
+
         def fork(connection: Connection) -> tuple[Session, Session]:
             parent = log.find(connection, owner, parent_id)
             times = {"created_at": now(), "updated_at": now()}
@@ -100,6 +107,8 @@ class Sessions:
             return parent, child
 
         parent, child = await self.database.write(fork)
+        if may_move:
+            await self.saver.save_now(parent)
         self.keep(child)
         self.saver.note_fork(parent, child)
         return child
@@ -109,7 +118,7 @@ class Sessions:
             log.delete(connection, session := log.find(connection, owner, session_id, kind))
             return session
 
-        self._forget(await self.database.write(delete))
+        self._forget(await self.database.write_alone(delete))
         await self._scrub()
 
     def keep(self, session: Session) -> None:
@@ -124,6 +133,18 @@ class Sessions:
             claim := self.claims.pop((session.owner, session.id), None)
         ):
             claim.ended.add_done_callback(lambda _: self.engine.forget(session.key))
+
+    async def text(self, owner: str, session_id: str, last: int) -> tuple[str, int]:
+        """Of the log's `last` tokens, and how many come before those."""
+
+        def read(connection: Connection) -> tuple[Session, int, bytes]:
+            session = log.find(connection, owner, session_id)
+            skipped = max(0, session.length - last)
+            return session, skipped, log.tokens_from(connection, session, skipped)
+
+        session, skipped, tokens = await self.database.read(read)
+        spelled = self.model_of(session).vocabulary.spell(chain.unpack(tokens))
+        return spelled.decode(errors="replace"), skipped
 
     async def export(self, owner: str, session_id: str, with_state: bool) -> Export:
         """The log can always be had, even when the session's model is gone."""
@@ -194,7 +215,7 @@ class Sessions:
         """A transaction for each, so that turns get in between."""
         while expired := await self.database.read(log.expired, self._response_budget, 10_000):
             for session in expired:
-                await self.database.write(log.delete, session)
+                await self.database.write_alone(log.delete, session)
                 self._forget(session)
 
     async def _scrub(self) -> None:

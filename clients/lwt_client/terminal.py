@@ -1,0 +1,137 @@
+"""`lwt chat`: a streaming chat on a session."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import openai
+
+from lwt_client.sessions import Session, Sessions
+
+_HELP = """\
+/fork [ID]   go on in a copy of this session
+/reset       start a new session; this one is kept
+/resume ID   go on with another session
+/sessions    list them
+/quit        or Ctrl-D. Ctrl-C stops a reply. Begin with // to send a leading /."""
+_LISTED = 20
+_RECALLED_TOKENS = 200
+# A terminal would obey these.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Chat:
+    def __init__(self, sessions: Sessions, model: str | None, fields: dict[str, Any]) -> None:
+        self._sessions, self._model, self._fields = sessions, model, fields
+        self.session: Session | None = None
+        """None until there is something to keep."""
+
+    def take(self, line: str) -> None:
+        if not line.startswith("/") or line.startswith("//"):
+            return self._reply_to(line.removeprefix("/"))
+        commands: dict[str, Callable[[str], None]] = {
+            "/fork": self._fork,
+            "/reset": self._reset,
+            "/resume": self.resume,
+            "/sessions": self._list,
+        }
+        name, _, argument = line.partition(" ")
+        commands.get(name.lower(), lambda _: _tell(_HELP))(argument.strip())
+
+    def resume(self, session_id: str) -> None:
+        if not session_id:
+            return self._list("")
+        session = self._sessions.resume(session_id)
+        text = session.text(_RECALLED_TOKENS)
+        self.session, self._model = session, session.model
+        _tell(f"Resumed {session.id}{', which ends:' if text else '.'}\n{text}".rstrip())
+
+    def _reply_to(self, text: str) -> None:
+        session = self._current()
+        try:
+            for piece in session.stream(text, **self._fields):
+                print(_plain(piece), end="", flush=True)
+        except KeyboardInterrupt:
+            _tell("\nStopped. The session does not keep this turn.", end="")
+        finally:
+            print()
+
+    def _current(self) -> Session:
+        self.session = self.session or self._sessions.create(model=self._model)
+        return self.session
+
+    def _fork(self, session_id: str) -> None:
+        parent = self._current()
+        self.session = parent.fork(session_id or None)
+        _tell(f"Now in {self.session.id}. To go back: /resume {parent.id}")
+
+    def _reset(self, _: str) -> None:
+        way_back = f" To go back: /resume {self.session.id}" if self.session else ""
+        self.session = None
+        _tell(f"Starting afresh.{way_back}")
+
+    def _list(self, _: str) -> None:
+        newest = islice(self._sessions, _LISTED)
+        lines = [f"{info.id}  {info.model}  turns: {info.turns}" for info in newest]
+        _tell("\n".join(lines) or "There are no sessions yet.")
+
+
+def run(url: str, api_key: str, session_id: str | None, model: str | None, **fields: Any) -> None:
+    """Replies go to standard output and all else to standard error, so that it can be piped."""
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        import readline  # noqa: F401  # gives `input` line editing and history
+    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        # Always with a key, or the SDK would send the one for OpenAI from the environment.
+        client = openai.OpenAI(base_url=f"{root}/v1", api_key=api_key.strip() or "none")
+        served = client.models.retrieve(model) if model else client.models.list().data[0]
+        chat = Chat(Sessions(client), served.id, fields)
+        if session_id:
+            chat.resume(session_id)
+    except Exception as error:
+        raise SystemExit(_explain(error, root)) from None
+    if is_typed:
+        _tell(f"Chatting with {(chat.session and chat.session.model) or served.id}. Try /help.")
+    with contextlib.suppress(EOFError):
+        while True:
+            try:
+                line = input("> " if is_typed else "").strip().removeprefix("\ufeff")
+                if line.lower() in ("/quit", "/exit"):
+                    break
+                if line:
+                    chat.take(line)
+            except KeyboardInterrupt:
+                if not is_typed:
+                    raise
+                _tell("")
+            except (openai.APIError, ValueError) as error:
+                if not is_typed:
+                    raise SystemExit(_explain(error, root)) from None
+                _tell(_explain(error, root))
+    if chat.session:
+        _tell(f"\nTo go on later: lwt chat {chat.session.id}")
+
+
+def _explain(error: Exception, url: str) -> str:
+    match error:
+        case openai.APIConnectionError():
+            message = f"No server answers at {url}. Start one with `lwt serve`, or pass --url."
+        case openai.AuthenticationError():
+            message = "The API key is missing or wrong. Set LWT_API_KEY, or pass --api-key."
+        case openai.APIError(body={"message": str(message)}):
+            pass
+        case _:
+            message = str(error)
+    return _plain(f"Error: {message}")
+
+
+def _plain(text: str) -> str:
+    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+
+
+def _tell(text: str, end: str = "\n") -> None:
+    print(_plain(text), end=end, file=sys.stderr)

@@ -1,0 +1,133 @@
+"""Passes each request to a replica that Ray's router picks, and its reply back."""
+
+import asyncio
+import contextlib
+import logging
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException, RequestCancelledError
+from ray.serve.handle import DeploymentHandle
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from lwt_server.access import Access, Gate
+from lwt_server.cluster.affinity import affinity_of
+from lwt_server.cluster.status import MERGERS, Answer
+from lwt_server.errors import ApiError
+from lwt_server.limits import MOST_BODY_BYTES
+from lwt_server.routes.responses import error_fields
+from lwt_server.routes.shapes import error_ending
+from lwt_server.routes.transport import SEND_SECONDS, to_json, unless_gone
+
+logger = logging.getLogger(__name__)
+
+_ARRIVAL_SECONDS = 15
+_STATUS_SECONDS = 3
+_PASSED_ON = "type", "http_version", "method", "scheme", "path", "query_string", "headers"
+_LOST = RayError, RayServeException, TimeoutError
+
+
+class Front:
+    def __init__(self, access: Access, replicas: DeploymentHandle | None = None) -> None:
+        self._gate, self.replicas = Gate(self, access), replicas
+        """None while they start."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        relay = _Relay(scope, receive, send)
+        try:
+            if self.replicas is None:
+                raise ApiError(503, "The server is loading; try again shortly.")
+            await self._pass_on(self.replicas, Request(scope, receive), relay)
+        except ClientDisconnect:
+            pass
+        except ApiError as error:
+            await relay.fail(error)
+        except _LOST as error:
+            logger.error("A request found no replica, or lost it (%s).", type(error).__name__)
+            await relay.fail(ApiError(503, "No replica answered to the end; try again shortly."))
+
+    async def _pass_on(self, replicas: DeploymentHandle, request: Request, relay: "_Relay") -> None:
+        scope = {key: request.scope[key] for key in _PASSED_ON}
+        method, path = scope["method"], scope["path"]
+        # Only replicas refuse, so that every request is logged and counted in one way.
+        is_admitted = self._gate.admits(scope)
+        if is_admitted and method == "GET" and path in MERGERS:
+            answers = await _ask_all(replicas, scope)
+            return await relay.send(MERGERS[path](answers))
+        body, is_whole = await _read_body(replicas, request) if is_admitted else (b"", False)
+        scope["state"] = {"affinity": (key := affinity_of(method, path, body))}
+        batches = replicas.options(stream=True, session_id=key).answer.remote(scope, body)
+
+        async def relay_all() -> None:
+            async with asyncio.timeout(_ARRIVAL_SECONDS) as deadline:
+                try:
+                    async for batch in batches:
+                        deadline.reschedule(None)
+                        await relay.send(batch)
+                except RequestCancelledError:
+                    # Ray's word for this task's own cancellation, or the deadline's.
+                    raise asyncio.CancelledError from None
+
+        try:
+            await unless_gone(request, relay_all()) if is_whole else await relay_all()
+        finally:
+            if not relay.has_ended:
+                batches.cancel()
+
+
+async def _read_body(replicas: DeploymentHandle, request: Request) -> tuple[bytes, bool]:
+    """And whether that is all. Of one too large, only enough for a replica to refuse it."""
+    most_bytes = MOST_BODY_BYTES
+    if request.scope["path"] == "/v1/sessions/import":
+        most_bytes = await asyncio.wait_for(replicas.most_import_bytes.remote(), _ARRIVAL_SECONDS)
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        return b"", False
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > most_bytes:
+            break
+    return bytes(body), len(body) <= most_bytes
+
+
+async def _ask_all(replicas: DeploymentHandle, scope: Scope) -> list[Answer]:
+    results = await replicas.broadcast("answer_whole", scope).results_async(
+        timeout_s=_STATUS_SECONDS, return_exceptions=True
+    )
+    if answers := [Answer.of(*r) for r in results if not isinstance(r, BaseException)]:
+        return answers
+    raise TimeoutError
+
+
+class _Relay:
+    """Sends a reply, and can end it with an error at any point."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._start: Message | None = None
+        self.has_ended = False
+
+    async def send(self, messages: list[Message]) -> None:
+        try:
+            async with asyncio.timeout(SEND_SECONDS):
+                for message in messages:
+                    self._start = self._start or message
+                    self.has_ended = "body" in message and not message.get("more_body")
+                    await self._send(message)
+        except TimeoutError:
+            raise ClientDisconnect from None
+
+    async def fail(self, error: ApiError) -> None:
+        if self._start is None:
+            return await error.response()(self._scope, self._receive, self._send)
+        kind = Headers(raw=self._start["headers"]).get("content-type", "")
+        if self.has_ended or not kind.startswith("text/event-stream"):
+            return
+        ending = error_ending(error)
+        if self._scope["path"] == "/v1/responses":
+            ending = f"event: error\ndata: {to_json({'type': 'error'} | error_fields(error))}\n\n"
+        with contextlib.suppress(ClientDisconnect):
+            await self.send([{"type": "http.response.body", "body": ending.encode()}])

@@ -1,0 +1,71 @@
+"""One `/health` and one `/metrics` from those of all replicas."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.types import Message
+
+
+class Answer(NamedTuple):
+    replica: str
+    start: Message
+    body: bytes
+
+    @classmethod
+    def of(cls, replica: str, messages: list[Message]) -> "Answer":
+        start, *pieces = messages
+        return cls(replica, start, b"".join(piece["body"] for piece in pieces))
+
+    def with_body(self, body: bytes) -> list[Message]:
+        headers = [header for header in self.start["headers"] if header[0] != b"content-length"]
+        start = {**self.start, "headers": [*headers, (b"content-length", b"%d" % len(body))]}
+        return [start, {"type": "http.response.body", "body": body}]
+
+
+def _health(answers: list[Answer]) -> list[Message]:
+    """It is well if any replica is."""
+    best = min(answers, key=lambda answer: answer.start["status"])
+    merged, reports = json.loads(best.body), [json.loads(answer.body) for answer in answers]
+    well = [report for report in reports if report["status"] == "ok"]
+    merged["replicas"] = len(well)
+    merged["slots"] = sum((Counter(report["slots"]) for report in well), Counter[str]())
+    merged["fallbacks"] = {path: why for r in reports for path, why in r["fallbacks"].items()}
+    for count in "running", "waiting":
+        merged[count] = sum(report[count] for report in reports)
+    for tier in "gpu", "memory":
+        merged["snapshot_bytes"][tier] = sum(r["snapshot_bytes"][tier] for r in reports)
+    return best.with_body(json.dumps(merged).encode())
+
+
+class _Labelled(CollectorRegistry):
+    """Counters are not summed, since a replica that is replaced starts again from zero."""
+
+    def __init__(self, answers: list[Answer]) -> None:
+        self._answers = answers
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for replica, _, body in self._answers:
+            for own in text_string_to_metric_families(body.decode()):
+                family = families.setdefault(
+                    own.name, Metric(own.name, own.documentation, own.type)
+                )
+                for sample in own.samples:
+                    family.add_sample(
+                        sample.name, sample.labels | {"replica": replica}, sample.value
+                    )
+        return families.values()
+
+
+def _metrics(answers: list[Answer]) -> list[Message]:
+    return answers[0].with_body(generate_latest(_Labelled(answers)))
+
+
+MERGERS: dict[str, Callable[[list[Answer]], list[Message]]] = {
+    "/health": _health,
+    "/metrics": _metrics,
+}

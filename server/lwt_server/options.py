@@ -1,0 +1,143 @@
+"""The flags of `lwt serve`. Importing this imports little, so that `--help` answers at once."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from lwt_engine.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Device, Weights
+
+CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
+RESPONSE_DISK = 4 << 30
+DEFAULT_DATA_DIR = Path("~/.local/share/lwt")
+DataDir = Annotated[
+    Path, Option(envvar="LWT_DATA_DIR", help="Holds the sessions, and models/ to look names up in.")
+]
+DeviceChoice = Annotated[
+    Device, Option(envvar="LWT_DEVICE", help="auto takes a GPU if there is one; gpu demands it.")
+]
+
+
+def _byte_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return min(int(TypeAdapter(ByteSize).validate_python(text)), sys.maxsize)
+    except ValidationError:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 4GiB.") from None
+
+
+def _size_option(variable: str, meaning: str, default: int) -> Any:
+    shown = f"{default / 2**30:g}GiB"
+    return Option(
+        envvar=variable, parser=_byte_size, metavar="SIZE", show_default=shown, help=meaning
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            envvar="LWT_MODELS",
+            metavar="MODEL",
+            help="Folders, files, names or Hugging Face ids. The first is the default.",
+            show_default="lwt-nano",
+        ),
+    ] = None
+    host: Annotated[str, Option(envvar="LWT_HOST", help="Address to listen on.")] = "127.0.0.1"
+    port: Annotated[
+        int, Option(envvar="LWT_PORT", min=0, max=65535, help="Port; 0 takes a free one.")
+    ] = 8000
+    allow_host: Annotated[
+        list[str] | None,
+        Option(envvar="LWT_ALLOW_HOST", help="A name to answer to, beside localhost; repeatable."),
+    ] = None
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(envvar="LWT_ALLOW_ORIGIN", help="A site whose pages may call (CORS); repeatable."),
+    ] = None
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar="LWT_API_KEYS", help="A key that callers may present; repeatable."),
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool,
+        Option(
+            "--allow-unauthenticated",
+            envvar="LWT_ALLOW_UNAUTHENTICATED",
+            help="Listen beyond loopback with no key.",
+        ),
+    ] = False
+    drain_seconds: Annotated[
+        float,
+        Option(envvar="LWT_DRAIN_SECONDS", min=0, help="How long SIGTERM lets requests finish."),
+    ] = 30
+    data_dir: DataDir = DEFAULT_DATA_DIR
+    device: DeviceChoice = "auto"
+    weights: Annotated[
+        Weights, Option(envvar="LWT_WEIGHTS", help="int8 is faster and smaller, and less exact.")
+    ] = "float16"
+    graphs: Annotated[bool, Option(envvar="LWT_GRAPHS", help="Replay a GPU's steps as graphs.")] = (
+        True
+    )
+    pool_memory: Annotated[
+        int, _size_option("LWT_POOL_MEMORY", "Memory for running sequences.", DEFAULT_POOL_BYTES)
+    ] = DEFAULT_POOL_BYTES
+    cache_gpu: Annotated[
+        int, _size_option("LWT_CACHE_GPU", "GPU memory for snapshots.", CACHE_GPU)
+    ] = CACHE_GPU
+    cache_memory: Annotated[
+        int, _size_option("LWT_CACHE_MEMORY", "Memory for snapshots.", CACHE_MEMORY)
+    ] = CACHE_MEMORY
+    cache_disk: Annotated[
+        int, _size_option("LWT_CACHE_DISK", "Disk for sessions' snapshots.", CACHE_DISK)
+    ] = CACHE_DISK
+    response_disk: Annotated[
+        int, _size_option("LWT_RESPONSE_DISK", "Disk for stored responses' text.", RESPONSE_DISK)
+    ] = RESPONSE_DISK
+    slots: Annotated[
+        int | None,
+        Option(
+            envvar="LWT_SLOTS",
+            min=1,
+            max=MOST_SLOTS,
+            help="Sequences that each model runs at once; by default, all that fit the pool.",
+        ),
+    ] = None
+    threads: Annotated[
+        int | None,
+        Option(
+            envvar="LWT_THREADS", min=1, help="Threads of the CPU kernels; by default, one a core."
+        ),
+    ] = None
+    store: Annotated[
+        str | None,
+        Option(
+            envvar="LWT_STORE",
+            metavar="URL",
+            help="A postgresql:// database for the sessions, in place of SQLite.",
+        ),
+    ] = None
+    replicas: Annotated[
+        int | None,
+        Option(envvar="LWT_REPLICAS", min=1, help="Engines to run on Ray Serve, one GPU each."),
+    ] = None
+    ray_address: Annotated[
+        str | None,
+        Option(
+            envvar="RAY_ADDRESS",
+            help="An existing cluster for --replicas, such as auto; by default, a local one.",
+        ),
+    ] = None
+
+    @classmethod
+    def parse(cls, arguments: list[str]) -> "Options":
+        """As `lwt serve` reads them, its variables included."""
+        parser = typer.Typer(add_completion=False)
+        parser.command("serve")(cls)
+        options: Options = parser(arguments, standalone_mode=False)
+        return options

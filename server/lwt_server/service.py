@@ -1,0 +1,82 @@
+"""One engine, its sessions and the app on them: a whole server, or one replica of a cluster."""
+
+import asyncio
+from typing import Protocol
+
+from starlette.types import ASGIApp
+
+from lwt_engine import wire
+from lwt_engine.settings import Budgets
+from lwt_server.access import Access
+from lwt_server.app import create_app
+from lwt_server.catalog import Catalog
+from lwt_server.engine_client import EngineClient
+from lwt_server.engine_process import Launcher
+from lwt_server.options import Options
+from lwt_server.sessions.database import Database
+from lwt_server.sessions.service import Sessions
+
+
+class Servable(Protocol):
+    app: ASGIApp
+    catalog: Catalog
+
+    async def start(self) -> str:
+        """Returns when it is ready, with what it runs on."""
+
+    async def watch(self) -> None:
+        """Raises once it cannot go on."""
+
+    async def drain(self) -> None:
+        """Refuse new generations."""
+
+    async def stop(self) -> None:
+        """End open requests with an error, and store what can be."""
+
+    async def close(self) -> None:
+        """After the last request."""
+
+
+class Service:
+    def __init__(self, options: Options) -> None:
+        self.catalog = Catalog(options.models or [], options.data_dir)
+        models = self.catalog.models.values()
+        load = wire.Load(
+            folders=[str(model.folder) for model in models],
+            ends=[sorted(model.vocabulary.ends) for model in models],
+            device=options.device,
+            pool_bytes=options.pool_memory,
+            slots=options.slots,
+            threads=options.threads,
+            cache=Budgets(options.cache_memory, options.cache_gpu),
+            weights=options.weights,
+        )
+        self._engine = EngineClient(Launcher(load, options.graphs))
+        database = Database(options.data_dir, options.store)
+        budgets = options.cache_disk, options.response_disk
+        self._sessions = Sessions(database, self.catalog, self._engine, *budgets)
+        self.app = create_app(self.catalog, self._sessions, Access.of(options))
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def start(self) -> str:
+        self._sessions.start()
+        self._supervisor = await self._engine.started()
+        assert self._engine.loaded
+        return self._engine.loaded.summary
+
+    async def watch(self) -> None:
+        assert self._supervisor
+        await asyncio.shield(self._supervisor)
+
+    async def drain(self) -> None:
+        self._engine.is_draining = True
+
+    async def stop(self) -> None:
+        self._engine.stop()
+        await self._sessions.stop()
+
+    async def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+        self._sessions.database.close()
