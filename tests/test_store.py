@@ -1,6 +1,7 @@
 """The store's queries, with no server."""
 
 import asyncio
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -11,9 +12,10 @@ from sqlalchemy import select
 
 from lwt_engine import chain
 from lwt_server.errors import ApiError
+from lwt_server.job import Usage
 from lwt_server.sessions import log, stored_snapshots, tables
 from lwt_server.sessions.database import Database
-from lwt_server.sessions.records import Point, Resume, Session, Snapshot, new_key, now
+from lwt_server.sessions.records import Point, Resume, Session, Snapshot, StoredReply, new_key, now
 
 DAY = 24 * 3600
 
@@ -112,6 +114,17 @@ def test_only_responses_expire_and_owners_are_apart(connect):
             log.find(connection, "", "c", "response")
         assert log.page(connection, "other", None, False, 9) == [theirs]
         assert [session.id for session in log.page(connection, "", None, False, 9)] == ["a"]
+
+
+def test_the_oldest_responses_give_way_to_a_budget_of_any_size(connect):
+    reply = StoredReply(b"", "id", 0, [], Usage(0, 0, 0))
+    with connect() as connection:
+        for name in "abc":
+            log.create(connection, before := empty(name, kind="response"))
+            log.append(connection, before, after := before.after_turn(b"aaaa", Resume([])), b"aaaa")
+            log.add_reply(connection, after, "", reply)
+        for budget, names in (0, "abc"), (3 * log.RESPONSE_OVERHEAD, "a"), (sys.maxsize, ""):
+            assert {session.id for session in log.expired(connection, budget, 9)} == set(names)
 
 
 def test_ids_sort_by_code_and_any_text_can_be_looked_up(connect):

@@ -94,6 +94,7 @@ def test_keys_limits_health_and_metrics(pair, http):
     request_id = http.get("/v1/sessions/private-words").headers["x-request-id"]
     eventually(lambda: request_id in pair.log)
     assert "private-words" not in pair.log
+    assert "failed" not in pair.log
 
 
 @pytest.mark.parametrize("streamed", [True, False])

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from lwt_server.access import Access
+from lwt_server.cluster import ONE_THREAD
 from lwt_server.cluster.confinement import keep_replica_port_on_loopback
 from lwt_server.cluster.front import Front
 from lwt_server.cluster.replica import Replica
@@ -71,7 +72,7 @@ def _deployment(kind: type, name: str, options: Options, **needs: Any) -> serve.
         kind,
         name=name,
         num_replicas=options.replicas or 1,
-        ray_actor_options=needs,
+        ray_actor_options=needs | {"runtime_env": {"env_vars": ONE_THREAD}},
         max_ongoing_requests=_MOST_REQUESTS,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=options.drain_seconds + _STORING_SECONDS,

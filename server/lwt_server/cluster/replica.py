@@ -1,6 +1,7 @@
 """The server's own app and engine, in a Ray Serve replica."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator
 
@@ -13,6 +14,11 @@ from lwt_server.errors import StartError
 from lwt_server.options import Options
 from lwt_server.service import Service
 from lwt_server.sessions import exports
+
+# Ray takes longer over a batch than the engine over a token. So once a reply is under way, its
+# tokens gather between batches, for longer on a busy replica. Its end waits for nothing.
+_PROMPT_BATCHES = 2
+_SECONDS_A_REQUEST, _LEAST_SECONDS, _MOST_SECONDS = 0.003, 0.02, 0.1
 
 
 class Replica:
@@ -49,12 +55,15 @@ class Replica:
         request.add_done_callback(lambda _: sent.put_nowait(None))
         try:
             yield []
-            while True:
+            for count in itertools.count():
                 batch = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
                 if messages := [message for message in batch if message]:
                     yield messages
                 if batch[-1] is None:
                     return
+                if count >= _PROMPT_BATCHES:
+                    pause = max(_LEAST_SECONDS, _SECONDS_A_REQUEST * len(self._requests))
+                    await asyncio.wait([request], timeout=min(pause, _MOST_SECONDS))
         finally:
             gone.set()
 

@@ -13,13 +13,19 @@ from pathlib import Path
 import joblib
 
 from lwt_server.catalog import Catalog
+from lwt_server.cluster import ONE_THREAD
 from lwt_server.errors import StartError
 from lwt_server.options import Options
 from lwt_server.service import Servable
 from lwt_server.sessions.database import Database
 
 _ANY_CLUSTER = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0"}
-_PLAIN_LOGS = {"RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0", "GRPC_VERBOSITY": "ERROR"}
+_PLAIN_LOGS = {
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "GRPC_VERBOSITY": "ERROR",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
+}
 # Despite its name, this is what keeps a cluster on loopback on any system.
 _LOCAL_CLUSTER = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
@@ -32,7 +38,7 @@ def start_cluster(options: Options) -> Servable:
     # Here, so that models are fetched once, and a mistake is reported before Ray starts.
     catalog = Catalog(models, options.data_dir)
     Database(options.data_dir, options.store).close()
-    os.environ.update(_PLAIN_LOGS | dict(os.environ) | _ANY_CLUSTER)
+    os.environ.update(_PLAIN_LOGS | ONE_THREAD | dict(os.environ) | _ANY_CLUSTER)
     gpus = None
     if options.ray_address in (None, "local"):
         os.environ.update(_LOCAL_CLUSTER, RAY_AUTH_TOKEN=secrets.token_hex(32))

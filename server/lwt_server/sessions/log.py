@@ -3,7 +3,18 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import CTE, ColumnElement, Connection, Row, bindparam, exists, func, literal, select
+from sqlalchemy import (
+    CTE,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    exists,
+    func,
+    literal,
+    select,
+)
 
 from lwt_engine import chain
 from lwt_server.errors import ApiError
@@ -102,7 +113,7 @@ def delete(connection: Connection, session: Session) -> None:
 def expired(connection: Connection, budget: int, limit: int) -> list[Session]:
     """Responses that are too old, or that newer ones have pushed past the budget."""
     size = func.length(replies.c.reply) + func.length(turns.c.tokens) + RESPONSE_OVERHEAD
-    newer = func.sum(size).over(order_by=sessions.c.key.desc())
+    newer = func.sum(size, type_=BigInteger).over(order_by=sessions.c.key.desc())
     totals = (
         select(sessions.c.key, newer.label("bytes"))
         .join(replies, replies.c.session == sessions.c.key)
