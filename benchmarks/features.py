@@ -98,6 +98,18 @@ def _beside_plain(http: httpx.Client, request: Callable[[], tuple[str, Fields]])
     return f"{1000 * seconds:,.0f} ms, {ratio:.2f}x"
 
 
+def _trace_beside_scoring(http: httpx.Client, size: str) -> str:
+    def seconds(route: str, fields: Fields) -> float:
+        body = fields | {"prompt": _text(SIZES[size][0])}
+        return http.post(route, json=body).raise_for_status().elapsed.total_seconds()
+
+    scoring = _COMPLETIONS["scoring"]
+    pairs = [
+        (seconds("/v1/trace", {}), seconds("/v1/completions", scoring)) for _ in range(REPEATS)
+    ]
+    return f"{1000 * median(a for a, _ in pairs):,.0f} ms, {median(a / b for a, b in pairs):.2f}x"
+
+
 def routes(scratch: Path) -> None:
     with (
         running_server(write_untrained(scratch / "lwt", LWT_80M), "--device", "cpu") as server,
@@ -109,6 +121,8 @@ def routes(scratch: Path) -> None:
         for name in by_size[0]:
             cells = (_beside_plain(http, requests[name]) for requests in by_size)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        cells = (_trace_beside_scoring(http, size) for size in SIZES)
+        print(f"| trace, against scoring | {' | '.join(cells)} |")
 
 
 def _rate(url: str, vocabulary: int, streams: int, length: int, tokens: int) -> str:
