@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
@@ -18,7 +17,7 @@ import lwt_server
 from benchmarks.untrained import write_untrained
 from lwt_engine.config import read_config
 from lwt_engine.errors import ModelError
-from lwt_server.importing.commands import import_model, inspect
+from lwt_server.cli import app
 from lwt_server.importing.importer import loss_limit
 from lwt_server.importing.text import find_eos
 from tests.import_disguises import Disguise, disguised, write_foreign
@@ -34,10 +33,6 @@ KNOWN = [
     "outer_axis=bank",
 ]
 ALL_BUT_THE_ROUTER = [f"--set={setting}" for setting in KNOWN]
-
-app = typer.Typer()
-app.command("import")(import_model)
-app.command()(inspect)
 
 
 def run(*arguments):

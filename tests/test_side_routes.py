@@ -106,7 +106,7 @@ def test_every_route_does_as_openapi_says(client):
     session = {"session_id": call("post", "/v1/sessions", {"id": None}).json()["id"]}
     exported = call("get", "/v1/sessions/{session_id}/export", **session).content
     call("post", "/v1/sessions/import", content=exported)
-    for method, tail in (("get", ""), ("post", "/fork"), ("delete", "")):
+    for method, tail in (("get", ""), ("get", "/text"), ("post", "/fork"), ("delete", "")):
         call(method, "/v1/sessions/{session_id}" + tail, **session)
     for path in (
         "/v1/sessions",
@@ -119,4 +119,5 @@ def test_every_route_does_as_openapi_says(client):
         call("get", path, model="base")
     call("post", "/tokenize", {"prompt": "a"})
     call("post", "/detokenize", {"tokens": [1]})
+    call("post", "/v1/trace", {"prompt": "ab"})
     assert not unseen
