@@ -13,6 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from lwt_engine.config import Mamba2Config, read_config
+from lwt_engine.files import WEIGHTS_FILE
 from lwt_engine.settings import Weights
 from lwt_engine.timing import new_prompt
 
@@ -22,7 +23,7 @@ _BATCH = 2048
 
 def _tensors(folder: Path, config: Mamba2Config) -> Iterator[tuple[str, np.ndarray, bool]]:
     """Under llama.cpp's names and in its shapes, and whether each is a matrix."""
-    ours = {n: w.astype(np.float32) for n, w in load_file(folder / "model.safetensors").items()}
+    ours = {n: w.astype(np.float32) for n, w in load_file(folder / WEIGHTS_FILE).items()}
     yield "token_embd.weight", ours["backbone.embeddings.weight"], True
     yield "output_norm.weight", ours["backbone.norm_f.weight"], False
     for index in range(config.layers):

@@ -28,6 +28,7 @@ TRIVIAL = replace(
     LWT_80M, vocab_size=1024, dim=16, layers=1, heads=1, head_dim=16, banks=1, expert_dim=8
 )
 LONG_PROMPT = 4096
+MEMORY_SLOTS = 32
 MIB = 1 << 20
 
 
@@ -70,18 +71,18 @@ def _short_prompts(folder: Path, streams: int, tokens: int) -> list[Stream]:
     return [Stream.of({"prompt": prompt}, 0, tokens) for prompt in prompts]
 
 
-def memory(folder: Path, trivial: Path, weights: Weights, slots: int = 32) -> str:
+def memory(folder: Path, trivial: Path, weights: Weights) -> str:
     """Snapshots are off, as they have a budget of their own."""
 
     def peak(model: Path) -> int:
-        flags = "--weights", weights, "--slots", str(slots), "--cache-memory", "0"
+        flags = "--weights", weights, "--slots", str(MEMORY_SLOTS), "--cache-memory", "0"
         with running_server(model, "--device", "cpu", *flags) as server:
-            run_all(server.url, _short_prompts(model, slots, 32))
+            run_all(server.url, _short_prompts(model, MEMORY_SLOTS, 32))
             return peak_bytes(server.process.pid)
 
     config, libraries, used = read_config(folder), peak(trivial), peak(folder)
     matrices = (folder / WEIGHTS_FILE).stat().st_size // (2 if weights == "int8" else 1)
-    pool = (slots + 1) * (config.state_bytes + BYTES_A_TOKEN * config.vocab_size)
+    pool = (MEMORY_SLOTS + 1) * (config.state_bytes + BYTES_A_TOKEN * config.vocab_size)
     return (
         f"peak {used // MIB} MiB, against weights {matrices // MIB} + pool {pool // MIB} + "
         f"libraries {libraries // MIB} ({used / (matrices + pool + libraries):.2f}x)"

@@ -16,6 +16,11 @@ Size = Annotated[int, Meta(gt=0)]
 TokenId = Annotated[int, Meta(ge=0)]
 Epsilon = Annotated[float, Meta(gt=0)]
 
+QkMap = Literal["none", "silu", "elu+1", "l2"]
+Merge = Literal["concat", "sum", "bare_sum"]
+HeadNorm = Literal["none", "each_bank", "after_sum"]
+RouterSoftmax = Literal["chosen", "all"]
+
 
 class SamplingDefaults(Struct, frozen=True, forbid_unknown_fields=True):
     """What an instruction gets when its request is silent."""
@@ -78,11 +83,11 @@ class LWTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     norm_eps: Epsilon
     gate: Literal["head", "channel"] = "head"
     """What each bank has a gate for."""
-    qk_map: Literal["none", "silu", "elu+1", "l2"] = "none"
-    merge: Literal["concat", "sum", "bare_sum"] = "concat"
+    qk_map: QkMap = "none"
+    merge: Merge = "concat"
     """Of the banks. A bare sum has no output projection."""
-    head_norm: Literal["none", "each_bank", "after_sum"] = "none"
-    router_softmax: Literal["chosen", "all"] = "chosen"
+    head_norm: HeadNorm = "none"
+    router_softmax: RouterSoftmax = "chosen"
 
     def __post_init__(self) -> None:
         super().__post_init__()

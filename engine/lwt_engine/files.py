@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from lwt_engine.errors import ModelError
 
 WEIGHTS_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+SHARD_INDEX = "model.safetensors.index.json"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt", ".pkl"
 _SIGNATURES = {
     b"version https://git-lfs": "is a Git LFS pointer and not the file itself; run `git lfs pull`",
@@ -53,7 +53,7 @@ def weight_files(folder: Path) -> list[Path]:
     """A folder's one file of weights, or its shards."""
     if (folder / WEIGHTS_FILE).exists():
         return [folder / WEIGHTS_FILE]
-    if (index := folder / _SHARD_INDEX).exists():
+    if (index := folder / SHARD_INDEX).exists():
         homes = read_json(index).get("weight_map")
         names = {str(name) for name in homes.values()} if isinstance(homes, dict) else set()
         if not names or any(Path(name).name != name for name in names):

@@ -32,7 +32,7 @@ class Vocabulary:
         self, path: Path, size: int, eos: int, conventions: Conventions = NO_CONVENTIONS
     ) -> None:
         """`size` is the model's, and may exceed the tokenizer's."""
-        tokenizer = _read_tokenizer(path)
+        tokenizer = read_tokenizer(path)
         if (kind := kind_of(tokenizer)) is None:
             raise ModelError(f"{path} is not a byte-level tokenizer, nor one with byte fallback.")
         if max(tokenizer.get_vocab().values(), default=0) >= size:
@@ -144,7 +144,7 @@ class Vocabulary:
         return tokenizer
 
 
-def _read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path) -> Tokenizer:
     text = read_text(path)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(text)

@@ -35,12 +35,7 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
                 f"{name} in {path} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shapes[name])}."
             )
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise ModelError(f"{name} in {path} is {tensor.dtype}, not a float of 16 bits or more.")
-        if not all(extreme.to(limit).isfinite() for extreme in tensor.aminmax()):
-            raise ModelError(
-                f"{name} in {path} holds NaN or a value beyond {_name(limit)}'s range."
-            )
+        check_floats(f"{name} in {path}", tensor, limit)
         # A copy, or the model would keep the file mapped and change when the file does.
         return tensor.clone()
 
@@ -56,6 +51,13 @@ def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
             name = stored[min(extra)]
             raise ModelError(f"{homes[name]} holds {name}, which config.json has no place for.")
         return family(config, read_tensor, ops)
+
+
+def check_floats(label: str, tensor: Tensor, limit: torch.dtype) -> None:
+    if tensor.dtype not in _FLOAT_TYPES:
+        raise ModelError(f"{label} is {tensor.dtype}, not a float of 16 bits or more.")
+    if not all(extreme.to(limit).isfinite() for extreme in tensor.aminmax()):
+        raise ModelError(f"{label} holds NaN or a value beyond {_name(limit)}'s range.")
 
 
 def fingerprint(folder: Path, weights: torch.dtype = torch.float16) -> str:

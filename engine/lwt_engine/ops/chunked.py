@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_CHUNK = 64
+
 
 def chunked_recurrence(
-    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor, chunk: int = 64
+    q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Run one sequence from `state` [A, B, K, V]; return its unscaled `y` and last state.
 
@@ -14,11 +16,11 @@ def chunked_recurrence(
     positive: dividing by a cumulative decay would overflow at short half-lives.
     """
     tokens = len(q)
-    q, k, v, log_gate = (_into_chunks(x, chunk) for x in (q, k, v, log_gate.float()))
+    q, k, v, log_gate = (_into_chunks(x) for x in (q, k, v, log_gate.float()))
     so_far = log_gate.cumsum(-2)
     total = so_far[..., -1:, :]
 
-    future = torch.full((chunk, chunk), -torch.inf, device=q.device).triu(1)
+    future = torch.full((_CHUNK, _CHUNK), -torch.inf, device=q.device).triu(1)
     decay = (so_far[..., :, None, :] - so_far[..., None, :, :] + future[..., None]).exp()
     if log_gate.shape[-1] == 1:
         attention = (q @ k.mT) * decay.squeeze(-1).to(q.dtype)
@@ -35,7 +37,7 @@ def chunked_recurrence(
     return y.movedim(-2, 1).flatten(0, 1)[:tokens], state
 
 
-def _into_chunks(x: Tensor, chunk: int) -> Tensor:
+def _into_chunks(x: Tensor) -> Tensor:
     """[tokens, A, B, N] to [chunks, A, B, chunk, N]. Zero padding leaves the state as it is."""
-    padded = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % chunk))
-    return torch.unflatten(padded, 0, (-1, chunk)).movedim(1, -2).contiguous()
+    padded = functional.pad(x, (0, 0, 0, 0, 0, 0, 0, -len(x) % _CHUNK))
+    return torch.unflatten(padded, 0, (-1, _CHUNK)).movedim(1, -2).contiguous()

@@ -2,19 +2,18 @@
 
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lwt_engine.config import LWTConfig
+from lwt_engine.config import LWTConfig, Merge
 from lwt_engine.errors import ModelError
 from lwt_engine.files import open_tensors
+from lwt_engine.models.checkpoint import check_floats
 from lwt_engine.models.lwt import LWT
 from lwt_server.importing.roles import Guess
 from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Stated
 
-_FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _BY_BANK_AND_HEAD = "gate", "gate_bias", "head_norm", "out"
 
 
@@ -23,7 +22,9 @@ class Checkpoint:
         self._guess, self._stated, self._eos, self._is_sft = guess, stated, eos, is_sft
         self._layers = guess.layers
         with open_tensors(path) as file:
-            self._tensors = {name: _checked(name, file.get_tensor(name)) for name in guess.shapes}
+            self._tensors = {name: file.get_tensor(name) for name in guess.shapes}
+        for name, tensor in self._tensors.items():
+            check_floats(name, tensor, torch.float16)
         if stated.active_experts > guess.sizes.experts:
             raise ModelError(f"{path} has fewer experts than {stated.active_experts} active ones.")
         if "out" not in (roles := guess.readings[0]) and guess.sizes.dim != self._channels:
@@ -48,7 +49,7 @@ class Checkpoint:
             for role, group in self._guess.readings[candidate.reading].items()
         }
         gates = [stacks[role][1] for role in ("gate", "gate_bias") if role in stacks]
-        merge: Literal["concat", "sum", "bare_sum"] = "bare_sum"
+        merge: Merge = "bare_sum"
         if "out" in stacks:
             merge = "sum" if stacks["out"][0] == 1 else "concat"
         return LWTConfig(
@@ -152,11 +153,3 @@ def _storage(candidate: Candidate, role: str) -> str:
 def _heads_inside(x: Tensor, heads: int) -> Tensor:
     """For [parts, outputs, inputs] whose rows really run over heads first, then over parts."""
     return x.reshape(heads, len(x), -1).transpose(0, 1).reshape(x.shape)
-
-
-def _checked(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype not in _FLOAT_TYPES:
-        raise ModelError(f"{name} is {tensor.dtype}, not a float of 16 bits or more.")
-    if not all(extreme.half().isfinite() for extreme in tensor.aminmax()):
-        raise ModelError(f"{name} holds NaN or a value beyond float16's range.")
-    return tensor

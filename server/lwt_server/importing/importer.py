@@ -28,12 +28,7 @@ REPORT_FILE = "import.txt"
 
 
 def import_file(
-    path: Path,
-    out: Path,
-    stated: Stated,
-    eos: str | None = None,
-    is_sft: bool | None = None,
-    track: Track = lambda candidates, _: candidates,
+    path: Path, out: Path, stated: Stated, eos: str | None, is_sft: bool | None, track: Track
 ) -> str:
     """Write the folder `out`, and return the report."""
     guess = read_roles(path, stated)

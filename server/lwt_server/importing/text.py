@@ -5,12 +5,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
-
 from lwt_engine.errors import ModelError
-from lwt_engine.files import read_text
 from lwt_server import alpaca
-from lwt_server.vocabulary import Vocabulary
+from lwt_server.vocabulary import Vocabulary, read_tokenizer
 
 _END_OF_TEXT = re.compile(r"[<\[]\|?(end_?of_?(text|sequence)|eos|eot|end|/s)\|?[>\]]", re.I)
 _NO_END = re.compile("pad|unk|mask|bos|start|begin|<s>|cls", re.I)
@@ -24,11 +21,7 @@ class Passage(NamedTuple):
 
 def find_eos(path: Path, stated: str | None) -> int:
     """`stated` is a token's text or its id."""
-    text = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise ModelError(f"{path} is cut short or is not a tokenizer: {error}.") from error
+    tokenizer = read_tokenizer(path)
     ids: dict[str, int] = tokenizer.get_vocab()
     if stated is not None:
         eos = int(stated) if stated.isdecimal() else ids.get(stated)

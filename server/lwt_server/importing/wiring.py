@@ -3,12 +3,12 @@
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from lwt_engine.config import Epsilon, Size
+from lwt_engine.config import Epsilon, HeadNorm, QkMap, RouterSoftmax, Size
 from lwt_engine.errors import ModelError
 from lwt_engine.files import read_text
 from lwt_server.importing.roles import RULES, Guess
@@ -46,9 +46,9 @@ class Candidate(NamedTuple):
     gate_sign: str
     q_scale: str
     sum_scale: str
-    qk_map: Literal["none", "silu", "elu+1", "l2"]
-    head_norm: Literal["none", "each_bank", "after_sum"]
-    router_softmax: Literal["chosen", "all"]
+    qk_map: QkMap
+    head_norm: HeadNorm
+    router_softmax: RouterSoftmax
     muted: str = ""
     """A role whose weights are zeroed, to see what the model loses by it."""
 
@@ -70,7 +70,7 @@ class Stated(Struct, frozen=True, forbid_unknown_fields=True):
     """Written beside the other keys."""
 
 
-def read_stated(path: Path | None, settings: Iterable[str] = ()) -> Stated:
+def read_stated(path: Path | None, settings: Iterable[str]) -> Stated:
     """A TOML file's keys, overridden by settings such as `qk_map=silu` or `roles.q=*.wq`."""
     try:
         keys = tomllib.loads(read_text(path)) if path else {}

@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-Finish = Literal["stop", "length"]
+from lwt_engine.messages import FinishReason
 
 
 class ErrorDetails(TypedDict):
@@ -40,7 +40,7 @@ class CompletionChoice(TypedDict):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Finish
+    finish_reason: FinishReason
 
 
 class Completion(TypedDict):
@@ -77,7 +77,7 @@ class ChatChoice(TypedDict):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Finish
+    finish_reason: FinishReason
 
 
 class ChatCompletion(TypedDict):

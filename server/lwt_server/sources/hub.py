@@ -7,13 +7,13 @@ import huggingface_hub
 
 from lwt_engine.config import read_config
 from lwt_engine.errors import ModelError
-from lwt_engine.files import WEIGHTS_FILE, weight_files
+from lwt_engine.files import SHARD_INDEX, WEIGHTS_FILE, weight_files
 from lwt_server.conventions import CONVENTION_FILES
 from lwt_server.sources.lwt import bare_files
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER, _SHARD_INDEX = "tokenizer.json", f"{WEIGHTS_FILE}.index.json"
+_TOKENIZER = "tokenizer.json"
 _PATIENCE_SECONDS = 15
 
 
@@ -37,7 +37,7 @@ def _fetch_model(repository: str, names: set[str]) -> Path:
             read_config(folder)
         except ModelError as error:
             raise ModelError(str(error).replace(str(folder), repository)) from error
-        weights = [name for name in (WEIGHTS_FILE, _SHARD_INDEX) if name in names][:1]
+        weights = [name for name in (WEIGHTS_FILE, SHARD_INDEX) if name in names][:1]
         if not weights:
             raise ModelError(f"{repository} has no {WEIGHTS_FILE}, and a pickle is never loaded.")
     else:
@@ -46,8 +46,8 @@ def _fetch_model(repository: str, names: set[str]) -> Path:
             raise ModelError(f"{repository} has neither a config.json nor LWT safetensors files.")
     if _TOKENIZER not in names:
         raise ModelError(f"{repository} has no {_TOKENIZER}.")
-    if weights == [_SHARD_INDEX]:
-        weights = [path.name for path in weight_files(_fetch(repository, _SHARD_INDEX))]
+    if weights == [SHARD_INDEX]:
+        weights = [path.name for path in weight_files(_fetch(repository, SHARD_INDEX))]
     for name in (*sorted(names & CONVENTION_FILES), *weights):
         _fetch(repository, name)
     # Last, so that a cache that has it is whole.
