@@ -1,5 +1,7 @@
 """`lwt_client`, and `lwt chat` in a terminal."""
 
+import io
+import os
 import subprocess
 
 import openai
@@ -7,10 +9,10 @@ import pexpect
 import pytest
 
 from benchmarks.launch import LWT
-from lwt_client import Sessions
+from lwt_client import Sessions, terminal
 from lwt_client import sessions as client_module
 from tests.sessions import create, log_of
-from tests.support import complete, encode
+from tests.support import complete, encode, eventually
 
 
 @pytest.fixture
@@ -93,6 +95,51 @@ def test_the_terminal_chat(server, client, base_folder, sessions):
     assert chat.wait() == 0
     assert log_of(client, "typed-2") == encode(base_folder, "Red \x1b[31m")
     assert sessions.resume("typed").info().turns == 1
+
+
+def test_pasted_lines_are_one_turn(server, sessions):
+    session = sessions.create(model="instruct")
+    command = ["chat", session.id, "--url", server.url, "--max-tokens", "1"]
+    environment = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8"}
+    chat = pexpect.spawn(LWT, command, encoding="utf-8", env=environment)
+    # A terminal marks a paste only once it is asked to.
+    chat.expect_exact("\x1b[?2004h")
+    chat.send("\x1b[200~Un café\r/reset\x1b[201~\r/quit\r")
+    chat.expect(pexpect.EOF)
+    assert session.text().startswith("### Instruction:\nUn café\n/reset\n\n### Response:\n")
+
+
+def test_only_replies_are_redirected(server, tmp_path):
+    command = f'"$0" chat --url {server.url} > "$1"'
+    chat = pexpect.spawn("sh", ["-c", command, str(LWT), str(tmp_path / "replies")])
+    chat.expect_exact("> ")
+    chat.sendline("/quit")
+    chat.expect(pexpect.EOF)
+    assert (tmp_path / "replies").read_text() == ""
+
+
+def test_a_stop_that_comes_too_late_says_so(sessions, monkeypatch, capsys):
+    def lagging(reply):
+        next(reply)
+        eventually(lambda: chat.session.info().turns == 1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(terminal, "_show", lagging)
+    chat = terminal.Chat(sessions, None, {"logit_bias": {"70": 100}, "max_tokens": 3})
+    with pytest.raises(KeyboardInterrupt):
+        chat.take("Hi")
+    assert "the session keeps the whole reply" in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_piped_input(server, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(terminal, "_show", interrupted)
+    monkeypatch.setattr("sys.stdin", lines := io.StringIO("One\nTwo\n"))
+    with pytest.raises(KeyboardInterrupt):
+        terminal.run(server.url, "", None, None)
+    assert lines.read() == "Two\n"
 
 
 def test_piped_lines_are_turns_and_errors_are_one_line(server, sessions):

@@ -106,6 +106,38 @@ def test_stop_ends_the_reply_and_drops_the_turn(page, api, how):
     assert turns(api) == [0]
 
 
+def test_a_stop_that_comes_too_late_says_so(page, api):
+    page.route("**/completions", lambda route: (route.fetch(), page.keyboard.press("Escape")))
+    say(page, QUESTION)
+    expect(page.get_by_role("log")).to_contain_text("the session keeps the whole reply")
+    assert (turns(api), page.locator(".dropped").count()) == ([1], 0)
+
+
+def test_a_stream_that_breaks_is_explained(page):
+    page.evaluate("""() => {
+      const real = fetch, start = (stream) => stream.error(new TypeError("network error"));
+      const broken = new Response(new ReadableStream({ start }));
+      window.fetch = async (path, init) => path.endsWith("completions") ? broken : real(path, init);
+    }""")
+    say(page, QUESTION)
+    expect(page.get_by_role("alert")).to_have_text("The connection ended before the reply did.")
+    expect(page.get_by_label("Message")).to_have_value(QUESTION)
+
+
+def test_a_wrong_key_is_not_called_missing(page):
+    page.get_by_label("API key").fill("other")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("The server refused this API key.")
+
+
+def test_a_fork_that_cannot_be_resumed_is_listed(page):
+    say(page, QUESTION)
+    page.route("**/text", lambda route: route.fulfill(status=404))
+    page.get_by_role("button", name="Fork").click()
+    expect(page.get_by_role("alert")).to_contain_text("404")
+    expect(page.get_by_role("button", name="Resume")).to_have_count(2)
+
+
 def test_a_refused_message_is_explained_and_given_back(page):
     page.locator("#model").select_option("microgpt")
     say(page, "Ann")
@@ -151,6 +183,18 @@ def test_the_trace_is_drawn_and_explored_by_keyboard(page, api):
     assert drawn_half_lives()[:4] == pytest.approx(token["half_lives"][0], abs=0.006)
     cells = page.locator("#experts td").all_text_contents()[:8]
     assert [expert for expert, text in enumerate(cells) if text] == sorted(token["experts"][0])
+
+
+def test_every_token_of_a_long_trace_can_be_seen(page):
+    page.get_by_role("link", name="Memory").click()
+    page.locator("#trace-text").fill("😊" + "a\n" * 60)
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#token-0")).to_be_empty()
+    expect(page.locator("#token-0")).to_be_visible()
+    page.locator("#timeline").click()
+    expect(page.locator("#tokens [aria-selected=true]")).to_be_in_viewport()
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("status")).to_contain_text("nats each")
 
 
 def test_text_stays_text(page):

@@ -1,11 +1,13 @@
 """The memory trace, against the oracle."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -18,8 +20,9 @@ from lwt_engine.messages import Request
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.tracing import TracingEngine
 from tests.oracle import oracle_logprobs, oracle_trace
-from tests.sessions import checked, refusal
-from tests.support import MICRO, TINY, text_of
+from tests.sessions import checked, create, log_of, refusal
+from tests.support import MICRO, TINY, complete, text_of
+from tests.test_families import saved_by_transformers
 
 
 def trace(client, prompt, **fields):
@@ -28,6 +31,15 @@ def trace(client, prompt, **fields):
 
 def column(report, name):
     return [token[name] for token in report["tokens"]]
+
+
+def assert_half_lives(report, gates):
+    for actual, mean in (
+        (column(report, "half_lives"), gates),
+        (report["layer_half_lives"], gates.mean(0)),
+        (report["half_lives"], gates.mean((0, 1))),
+    ):
+        assert np.array(actual) == pytest.approx(np.log(0.5) / np.log(mean), rel=1e-4, abs=1e-4)
 
 
 def test_every_back_end_shows_its_gates_and_experts(any_ops, tmp_path):
@@ -41,6 +53,41 @@ def test_every_back_end_shows_its_gates_and_experts(any_ops, tmp_path):
     assert np.array(update.trace.expert_weights) == pytest.approx(weights, abs=1e-4)
 
 
+def mamba_reading(model, tokens):
+    """Gates by token, layer and head, and log-probabilities, from `transformers`."""
+    gates, projected, model = [], [], model.double()
+    mixers = [layer.mixer for layer in model.backbone.layers]
+    for mixer in mixers:
+        mixer.in_proj.register_forward_hook(lambda _, __, output: projected.append(output[0]))
+    logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
+    for mixer, rows in zip(mixers, projected, strict=True):
+        steps = torch.nn.functional.softplus(rows[:, -mixer.num_heads :] + mixer.dt_bias)
+        gates.append((-mixer.A_log.exp() * steps.clamp(*mixer.time_step_limit)).exp())
+    logprobs = logits.log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+    return torch.stack(gates, 1).numpy(), logprobs.tolist()
+
+
+@pytest.mark.parametrize("variant", ["tied", "groups"])
+def test_each_head_of_mamba2_is_a_bank(any_ops, variant, tmp_path):
+    tokens = [3, 14, 15, 9, 26]
+    gates, _ = mamba_reading(saved_by_transformers(tmp_path, variant), tokens)
+    engine = TracingEngine(Engine(load_model(tmp_path, any_ops), slots=1))
+    (update,) = engine.run(Request(0, tokens, 1))[0]
+    assert 1 - np.array(update.trace.losses) == pytest.approx(gates, abs=1e-4)
+
+
+def test_the_route_matches_transformers_for_mamba2(families, family_folder):
+    tokens = np.random.default_rng(0).integers(256, size=150).tolist()
+    folder = family_folder / "untemplated"
+    fields = json.loads((folder / "config.json").read_text()) | {"time_step_limit": (0.0, np.inf)}
+    config = transformers.Mamba2Config(**fields)
+    model = transformers.Mamba2ForCausalLM.from_pretrained(folder, config=config)
+    gates, logprobs = mamba_reading(model.requires_grad_(False), tokens)
+    report = trace(families, tokens, model="untemplated")
+    assert column(report, "logprob") == pytest.approx([None, *logprobs], abs=1e-4)
+    assert_half_lives(report, gates)
+
+
 @pytest.mark.parametrize("length", [1, 2, 300])
 def test_the_route_matches_the_oracle(client, base_folder, length):
     tokens = np.random.default_rng(length).integers(TINY.vocab_size, size=length).tolist()
@@ -49,12 +96,7 @@ def test_the_route_matches_the_oracle(client, base_folder, length):
     assert column(report, "id") == tokens
     assert column(report, "logprob") == pytest.approx([None, *logprobs], abs=1e-4)
     assert column(report, "experts") == experts.tolist()
-    for actual, mean in (
-        (column(report, "half_lives"), gates),
-        (report["layer_half_lives"], gates.mean(0)),
-        (report["half_lives"], gates.mean((0, 1))),
-    ):
-        assert np.array(actual) == pytest.approx(np.log(0.5) / np.log(mean), rel=1e-4, abs=1e-4)
+    assert_half_lives(report, gates)
     uses = [[(layer == e).sum() for e in range(TINY.experts)] for layer in experts.swapaxes(0, 1)]
     assert report["expert_use"] == uses
 
@@ -94,6 +136,14 @@ def test_other_families_show_what_they_have(families):
     mamba = trace(families, "ab ab", model="untemplated")
     assert np.shape(column(mamba, "half_lives"))[1:] == np.shape(mamba["layer_half_lives"])
     assert (min(mamba["half_lives"]) > 0, mamba["expert_use"]) == (True, [])
+
+
+@pytest.mark.parametrize("model", ["microgpt", "untemplated"])
+def test_a_sessions_text_is_traced_as_the_session_read_it(families, model):
+    session = create(families, model=model)
+    complete(families, session=session, prompt="ab", max_tokens=0)
+    text = checked(families.get(f"/v1/sessions/{session}/text"))["text"]
+    assert column(trace(families, text, model=model), "id") == log_of(families, session)
 
 
 def test_inspect_prints_the_half_lives_that_the_gates_were_given(tmp_path):

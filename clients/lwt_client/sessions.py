@@ -1,7 +1,7 @@
 """What the openai SDK lacks. Errors, retries and timeouts are the SDK's own."""
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -103,8 +103,8 @@ class Session:
 
     def stream(
         self, messages: Messages, *, idempotency_key: str | None = None, **fields: Any
-    ) -> Iterator[str]:
-        """A chat reply's text. Leaving before its end drops the turn."""
+    ) -> Generator[str, None, None]:
+        """A chat reply's text. Leaving early drops the turn, unless the server has finished it."""
         with self.client.chat.completions.create(
             model=self.model,
             messages=_listed(messages),

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,8 @@ _HELP = """\
 /resume ID   go on with another session
 /sessions    list them
 /quit        or Ctrl-D. Ctrl-C stops a reply. Begin with // to send a leading /."""
+_DROPPED = "Stopped. The session does not keep this turn."
+_KEPT = "The server had already finished, so the session keeps the whole reply."
 _LISTED = 20
 _RECALLED_TOKENS = 200
 # A terminal would obey these.
@@ -51,13 +53,14 @@ class Chat:
 
     def _reply_to(self, text: str) -> None:
         session = self._current()
+        turns = session.info().turns
         try:
-            for piece in session.stream(text, **self._fields):
-                print(_plain(piece), end="", flush=True)
+            with contextlib.closing(session.stream(text, **self._fields)) as reply:
+                _show(reply)
         except KeyboardInterrupt:
-            _tell("\nStopped. The session does not keep this turn.", end="")
-        finally:
-            print()
+            # The server can be ahead of the screen.
+            _tell(_KEPT if session.info().turns > turns else _DROPPED, end="")
+            raise
 
     def _current(self) -> Session:
         self.session = self.session or self._sessions.create(model=self._model)
@@ -83,7 +86,10 @@ def run(url: str, api_key: str, session_id: str | None, model: str | None, **fie
     """Replies go to standard output and all else to standard error, so that it can be piped."""
     is_typed = sys.stdin.isatty()
     if is_typed:
-        import readline  # noqa: F401  # gives `input` line editing and history
+        import readline  # gives `input` line editing and history
+
+        # Python turns this off, which makes each pasted line a turn or a command.
+        readline.parse_and_bind("set enable-bracketed-paste on")
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
         # Always with a key, or the SDK would send the one for OpenAI from the environment.
@@ -99,21 +105,37 @@ def run(url: str, api_key: str, session_id: str | None, model: str | None, **fie
     with contextlib.suppress(EOFError):
         while True:
             try:
-                line = input("> " if is_typed else "").strip().removeprefix("\ufeff")
+                line = _read("> " if is_typed else "").strip().removeprefix("\ufeff")
                 if line.lower() in ("/quit", "/exit"):
                     break
                 if line:
                     chat.take(line)
             except KeyboardInterrupt:
+                _tell("")
                 if not is_typed:
                     raise
-                _tell("")
             except (openai.APIError, ValueError) as error:
                 if not is_typed:
                     raise SystemExit(_explain(error, root)) from None
                 _tell(_explain(error, root))
     if chat.session:
         _tell(f"\nTo go on later: lwt chat {chat.session.id}")
+
+
+def _read(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    # `input` would put the prompt among the replies.
+    _tell(prompt, end="")
+    return input()
+
+
+def _show(reply: Iterator[str]) -> None:
+    try:
+        for piece in reply:
+            print(_plain(piece), end="", flush=True)
+    finally:
+        print(flush=True)
 
 
 def _explain(error: Exception, url: str) -> str:
@@ -134,4 +156,4 @@ def _plain(text: str) -> str:
 
 
 def _tell(text: str, end: str = "\n") -> None:
-    print(_plain(text), end=end, file=sys.stderr)
+    print(_plain(text), end=end, file=sys.stderr, flush=True)

@@ -24,7 +24,10 @@ _DECIMALS = 4
 def tokens_to_trace(prompt: str | list[int], model: ServedModel) -> list[int]:
     vocabulary, config = model.vocabulary, model.config
     if isinstance(prompt, str):
-        tokens = vocabulary.opening + vocabulary.encode(prompt, special_tokens=True)
+        tokens = vocabulary.encode(prompt, special_tokens=True)
+        # A session's text already spells its opening.
+        if tokens[: len(vocabulary.opening)] != vocabulary.opening:
+            tokens = vocabulary.opening + tokens
     else:
         check_ids(tokens := prompt, model, "prompt")
     if not prompt or not tokens:

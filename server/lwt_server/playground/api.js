@@ -10,7 +10,9 @@ async function send(method, path, body, signal) {
     (error) => Promise.reject(signal?.aborted ? error : new Error("The server cannot be reached.")),
   );
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("This server needs an API key. Enter one under Settings.");
+  if (response.status === 401) {
+    throw new Error(key ? "The server refused this API key." : "This server needs an API key. Enter one under Settings.");
+  }
   const reply = await response.json().catch(() => ({}));
   throw new Error(reply.error?.message ?? `The server answered ${response.status}.`);
 }
@@ -24,7 +26,9 @@ export async function* stream(path, fields, signal) {
   const body = { ...fields, stream: true, stream_options: { include_usage: true } };
   const response = await send("POST", path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unfinished = "", piece; !(piece = await reader.read()).done; ) {
+  // A browser's own words for a broken stream explain nothing.
+  const read = () => reader.read().catch((error) => (signal.aborted ? Promise.reject(error) : { done: true }));
+  for (let unfinished = "", piece; !(piece = await read()).done; ) {
     const lines = (unfinished + piece.value).split("\n\n");
     unfinished = lines.pop();
     const isDone = lines.at(-1) === "data: [DONE]";

@@ -26,6 +26,8 @@ function following(change) {
   if (wasAtEnd) messages.scrollTop = messages.scrollHeight;
 }
 
+const countTurns = async (signal) => (await call("GET", sessionPath(session.id), undefined, signal)).turns;
+
 async function send(signal) {
   const content = $("#message").value;
   const question = html("p", { class: "user" }, content);
@@ -34,13 +36,19 @@ async function send(signal) {
   messages.append(question, answer);
   messages.scrollTop = messages.scrollHeight;
   $("#message").value = "";
+  let turns = Infinity;
   try {
     if (!session) use(await call("POST", "v1/sessions", { model: chosenModel() }, signal));
+    turns = await countTurns(signal);
     const fields = { session: session.id, messages: [{ role: "user", content }] };
     const show = (text) => following(() => answer.append(text));
     const finish = await generate("v1/chat/completions", fields, signal, show);
     if (finish === "length") remark("Cut off at the token limit.");
   } catch (error) {
+    // The server can be ahead of the page.
+    if ((await countTurns().catch(() => 0)) > turns) {
+      return remark("The server had already finished, so the session keeps the whole reply.");
+    }
     for (const message of [question, answer]) message.classList.add("dropped");
     remark(signal.aborted ? "Stopped. The session does not keep this turn." : "This turn failed.");
     if (!signal.aborted) $("#message").value ||= content;
@@ -72,7 +80,10 @@ async function resume(chosen) {
 }
 
 async function fork(parent) {
-  await resume(await call("POST", `${sessionPath(parent.id)}/fork`));
+  const copy = await call("POST", `${sessionPath(parent.id)}/fork`);
+  // It exists even if it cannot be resumed, as when its model is not served.
+  await listSessions();
+  await resume(copy);
 }
 
 async function remove(chosen) {

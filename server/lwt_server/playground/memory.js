@@ -39,6 +39,12 @@ function select(index) {
   timeline?.mark(selected);
 }
 
+function goTo(index) {
+  select(index);
+  list.focus({ preventScroll: true });
+  list.children[selected]?.scrollIntoView({ block: "nearest" });
+}
+
 function redrawTimeline() {
   timeline = trace?.half_lives.length ? drawTimeline($("#timeline"), $("#legend"), trace) : null;
   timeline?.mark(selected);
@@ -65,10 +71,9 @@ list.addEventListener("keydown", (event) => {
   const moves = { ArrowRight: next, ArrowDown: next, ArrowLeft: previous, ArrowUp: previous, Home: 0, End: last, Escape: null };
   if (!(event.key in moves)) return;
   event.preventDefault();
-  select(moves[event.key]);
-  list.children[selected]?.scrollIntoView({ block: "nearest" });
+  goTo(moves[event.key]);
 });
-$("#timeline").addEventListener("click", (event) => select(timeline.indexAt(event)));
+$("#timeline").addEventListener("click", (event) => goTo(timeline.indexAt(event)));
 new ResizeObserver(redrawTimeline).observe($("#timeline"));
 $("#trace-chat").addEventListener("click", reporting(async () => {
   $("#trace-text").value = (await call("GET", `${sessionPath(session.id)}/text`)).text;
