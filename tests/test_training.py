@@ -68,3 +68,9 @@ def test_a_bad_line_is_named(tmp_path):
     path.write_text('{"instruction": "a", "output": "b"}\n{"instruction": "a"}\n')
     with pytest.raises(SystemExit, match=r"line 2: .*`output`"):
         data.read_rows(path)
+
+
+@pytest.mark.parametrize(("source", "cause"), [("none", "Cannot read"), ("none=x", "not a number")])
+def test_a_bad_source_is_named(tmp_path, source, cause):
+    with pytest.raises(SystemExit, match=cause):
+        train.main([str(tmp_path / source)], tmp_path / "model")

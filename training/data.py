@@ -58,14 +58,17 @@ class Batch:
 
 def read_rows(path: Path) -> list[Row]:
     opener = gzip.open if path.suffix == ".gz" else open
-    rows = []
-    with opener(path, "rt", encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
-            try:
+    rows, place = [], str(path)
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                place = f"{path}, line {number}"
                 if line.strip():
                     rows.append(msgspec.json.decode(line, type=Row))
-            except msgspec.DecodeError as error:
-                raise SystemExit(f"{path}, line {number}: {error}") from error
+    except msgspec.DecodeError as error:
+        raise SystemExit(f"{place}: {error}") from error
+    except (OSError, EOFError, UnicodeError) as error:
+        raise SystemExit(f"Cannot read {path}: {error}") from error
     return rows
 
 

@@ -105,6 +105,14 @@ def fit(
     return weights
 
 
+def _weighted(source: str) -> tuple[Path, float]:
+    path, _, weight = source.partition("=")
+    try:
+        return Path(path), float(weight or 1)
+    except ValueError:
+        raise SystemExit(f"In {source}, the weight after = is not a number.") from None
+
+
 def main(
     sources: Annotated[list[str], typer.Argument(help="FILE, or FILE=WEIGHT to repeat or thin it")],
     out: Annotated[Path, typer.Option(help="The model folder to write")],
@@ -119,9 +127,9 @@ def main(
     torch.manual_seed(seed)
     rng = random.Random(seed)
     rows = [
-        (row, float(weight or 1))
-        for path, _, weight in (source.partition("=") for source in sources)
-        for row in data.read_rows(Path(path))
+        (row, weight)
+        for path, weight in map(_weighted, sources)
+        for row in data.read_rows(path)
         if not row.is_held_out
     ]
     tokenizer = data.train_tokenizer((row for row, _ in rows), vocab_size)
