@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from lwt_server.sessions.database import Database
 from lwt_server.sessions.records import Point, Snapshot
 from lwt_server.sessions.saver import Saver
-from lwt_server.sessions.sqlite import FILE_NAME
+from lwt_server.sessions.sqlite import FILE_NAME, SQLite
 from lwt_server.vocabulary import Vocabulary
 from tests.oracle import oracle_logprobs
 from tests.sessions import (
@@ -253,7 +253,7 @@ def test_snapshots_give_way_on_a_disk_that_is_filling_up(stored, monkeypatch):
     database, snapshot = Database(data_dir), Snapshot(Point(1, b"name"), "weights", bytes(STATE))
     ((turn,),) = sql(data_dir, "SELECT turn FROM snapshots")
     for free, kept in ((1 << 30, 1), (100 << 20, 0)):
-        monkeypatch.setattr(Database, "free_bytes", free)
+        monkeypatch.setattr(SQLite, "free_bytes", free)
         asyncio.run(Saver(database, None, 1 << 40).store(turn, snapshot))
         assert sql(data_dir, "SELECT count(*) FROM snapshots") == [(kept,)]
     database.close()
