@@ -34,11 +34,13 @@ spec:
               envFrom: &secrets
                 - secretRef:
                     name: lwt
-              env: &quiet
+              env: &settings
                 - name: RAY_USAGE_STATS_ENABLED
                   value: "0"
                 - name: RAY_USAGE_STATS_REPORT_URL
                   value: disabled
+                - name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS
+                  value: "1"
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -57,6 +59,6 @@ spec:
               - name: engine
                 image: *image
                 envFrom: *secrets
-                env: *quiet
+                env: *settings
                 resources:
                   limits: {cpu: "4", memory: 16Gi, amd.com/gpu: 1}

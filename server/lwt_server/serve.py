@@ -13,9 +13,7 @@ from types import FrameType
 
 import uvicorn
 
-from lwt_engine.errors import EngineError
 from lwt_server.access import Access
-from lwt_server.errors import StartError
 from lwt_server.options import Options
 from lwt_server.service import Servable, Service
 
@@ -93,7 +91,7 @@ class Server(uvicorn.Server):
             self._announce(await self._served.start())
             self._is_ready = True
             await self._served.watch()
-        except (EngineError, StartError) as error:
+        except Exception as error:
             self.failure = error
         finally:
             self.should_exit = True

@@ -60,22 +60,34 @@ def test_sqlite_is_refused_across_nodes(cluster):
     assert "SQLite cannot be shared between machines" in failed_start("--replicas", "2", **cluster)
 
 
-def test_the_serve_config(cluster):
-    assert answers("http://127.0.0.1:8265/api/serve/applications/", 401)
+@pytest.fixture
+def deployed(cluster):
     variables = os.environ | {"RAY_AUTH_TOKEN": cluster["RAY_AUTH_TOKEN"]}
     subprocess.run(command("serve", "deploy", DEPLOY / "serve.yaml"), env=variables, check=True)
+    yield
+    subprocess.run(command("serve", "shutdown", "--yes"), env=variables, check=True)
+
+
+def health(client):
+    """Both nodes' proxies share the port, and one that has just started answers in plain text."""
+    response = client.get("/health")
+    return response.json() if response.is_success else {}
+
+
+def test_the_serve_config(deployed):
+    assert answers("http://127.0.0.1:8265/api/serve/applications/", 401)
     eventually(lambda: answers("http://127.0.0.1:8000/health"), patience=180)
     with httpx.Client(base_url="http://127.0.0.1:8000", headers=KEY, timeout=30) as client:
-        eventually(lambda: client.get("/health").json()["replicas"] == 2)
-        assert refusal(httpx.get(f"{client.base_url}/v1/models")) == (401, "invalid_api_key")
+        eventually(lambda: health(client).get("replicas") == 2)
+        stranger = client.get("/v1/models", headers={"Authorization": "Bearer other"})
+        assert refusal(stranger) == (401, "invalid_api_key")
         turn = {"session": create(client), "prompt": "What is the capital of France?", "seed": 0}
         assert "Paris" in "".join(event["choices"][0]["text"] for event in stream(client, **turn))
         assert cached(complete(client, **turn)) > 0
         endless = {"prompt": "a", "max_tokens": 250_000, "ignore_eos": True, "stream": True}
         with client.stream("POST", "/v1/completions", json=endless) as response:
             next(response.iter_lines())
-        eventually(lambda: client.get("/health").json()["running"] == 0, patience=5)
-    subprocess.run(command("serve", "shutdown", "--yes"), env=variables, check=True)
+        eventually(lambda: health(client).get("running") == 0, patience=5)
 
 
 def test_lwt_serve_joins_it_and_takes_over_from_one_that_was_killed(

@@ -1,14 +1,19 @@
 """The store's own tests, on PostgreSQL, and what happens when that is away."""
 
+from contextlib import closing
+
 import httpx
 import psutil
 import psycopg
 import pytest
 
 from benchmarks.postgres import PASSWORD, free_port
+from lwt_server.sessions import log
+from lwt_server.sessions.database import Database
 from tests.sessions import assert_continues, cached, create, log_of, refusal, serving
 from tests.support import complete, eventually, failed_start
 from tests.test_store import *  # noqa: F403
+from tests.test_store import empty
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +45,18 @@ def test_a_snapshot_serves_another_server(postgres, base_folder, tmp_path):
     with serving(tmp_path / "a", *flags) as first:
         complete(first, session=(session := create(first)), prompt=[5] * 40, max_tokens=0)
         eventually(lambda: first.get("/health").json()["snapshot_bytes"]["disk"])
-        log = log_of(first, session)
+        tokens = log_of(first, session)
     with serving(tmp_path / "b", *flags) as second:
-        assert cached(assert_continues(second, base_folder, session, log)) == 39
+        assert cached(assert_continues(second, base_folder, session, tokens)) == 39
+
+
+def test_a_database_with_no_encoding_holds_text(store_url, tmp_path):
+    with psycopg.connect(store_url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE bare TEMPLATE template0 ENCODING SQL_ASCII LOCALE 'C'")
+    url = f"{store_url.rpartition('/')[0]}/bare"
+    with closing(Database(tmp_path, url)) as database, database.dialect.transaction("write") as c:
+        log.create(c, session := empty("a", model="modèle"))
+        assert log.find(c, "", "a") == session
 
 
 def test_a_store_that_cannot_be_used_is_named_without_its_password(postgres):
@@ -55,6 +69,7 @@ def test_a_store_that_cannot_be_used_is_named_without_its_password(postgres):
         (taken.replace(PASSWORD, f"{PASSWORD}x"), "password authentication failed"),
         (taken.replace(PASSWORD, f"{PASSWORD}%"), "not a valid URL"),
         (taken.replace(PASSWORD, f"x@{PASSWORD}"), "%40"),
+        (taken.replace(PASSWORD, f"x@{PASSWORD}/y"), "%2F"),
         (taken.replace("postgresql", "mysql"), "postgresql://"),
     ):
         message = failed_start("--store", url)

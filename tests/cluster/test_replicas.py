@@ -2,18 +2,25 @@
 
 import ipaddress
 import json
+import os
 import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import AsyncMock
 
 import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import PlainTextResponse
 
-from benchmarks.launch import replica_processes, running_server
-from benchmarks.postgres import PASSWORD
+from benchmarks.launch import LWT, replica_processes, running_server
+from benchmarks.postgres import PASSWORD, free_port
+from lwt_server.options import Options
+from lwt_server.serve import Server
 from tests.sessions import assert_continues, cached, checked, create, export, log_of, refusal
 from tests.support import complete, eventually, failed_start
 
@@ -53,6 +60,7 @@ def test_ray_listens_only_on_loopback_and_demands_its_token(pair):
     assert not any("dashboard/dashboard.py" in command for command in commands)
     (store,) = (process for process in processes if process.name() == "gcs_server")
     assert store.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert store.environ()["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] == "1"
     (port,) = {s.laddr.port for s in store.net_connections() if s.status == psutil.CONN_LISTEN}
     joining = "--replicas", "1", "--ray-address", f"127.0.0.1:{port}"
     assert "Cannot join the Ray cluster" in failed_start(*joining, RAY_AUTH_TOKEN="wrong")
@@ -133,6 +141,16 @@ def test_without_the_database_only_sessions_fail_and_then_recover(
     assert PASSWORD not in pair.log
 
 
+def test_health_goes_on_while_a_replica_hangs(pair, http):
+    (frozen := replica_processes(pair)[0]).suspend()
+    try:
+        report = checked(http.get("/health"))
+    finally:
+        frozen.resume()
+    assert (report["status"], report["replicas"], report["slots"]) == ("ok", 1, {"base": 8})
+    eventually(lambda: health(http)["replicas"] == 2)
+
+
 class Talker:
     """Sends a session's turns, and repeats each that fails under the same key."""
 
@@ -208,6 +226,32 @@ def test_sigterm_drains_and_then_leaves_nothing_running(pair, http):
     assert "Traceback" not in pair.log
 
 
+def test_while_loading_it_answers_as_one_server_and_can_be_stopped(base_folder, tmp_path):
+    port, site = free_port(), "http://site.test"
+    flags = "--replicas", "1", "--port", str(port), "--allow-origin", site, "--api-key", "key"
+    with (
+        # Not in `tmp_path`, which is too long for Ray's sockets.
+        TemporaryDirectory() as scratch,
+        (log := tmp_path / "log").open("w") as file,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers={"Origin": site}) as client,
+    ):
+        command = [LWT, "serve", base_folder, *flags, "--data-dir", tmp_path]
+        process = psutil.Popen(command, stderr=file, env=os.environ | {"TMPDIR": scratch})
+        try:
+            eventually(lambda: "Loading" in log.read_text())
+            report, stranger = client.get("/health"), client.get("/v1/models")
+            refused = client.get("/v1/models", headers={"Authorization": "Bearer key"})
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+        assert list(Path(scratch).iterdir()) == []
+    assert (report.status_code, report.json()["status"]) == (503, "loading")
+    assert (stranger.status_code, refused.status_code) == (401, 503)
+    assert refused.headers["access-control-allow-origin"] == site
+    assert refused.headers["x-request-id"] in log.read_text()
+    assert "Traceback" not in log.read_text()
+
+
 def test_replicas_on_one_machine_share_sqlite(base_folder):
     with (
         running_server(base_folder, "--replicas", "2") as server,
@@ -215,6 +259,15 @@ def test_replicas_on_one_machine_share_sqlite(base_folder):
     ):
         for _ in range(8):
             assert_continues(client, base_folder, create(client), [])
+
+
+def test_any_error_while_starting_is_the_servers_failure():
+    served = AsyncMock(
+        app=PlainTextResponse(), start=AsyncMock(side_effect=(error := ConnectionError()))
+    )
+    served.catalog.models = {}
+    (server := Server(served, Options(port=0))).run()
+    assert server.failure is error
 
 
 @pytest.mark.parametrize(

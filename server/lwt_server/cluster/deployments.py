@@ -77,6 +77,8 @@ def _deployment(kind: type, name: str, options: Options, **needs: Any) -> serve.
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=options.drain_seconds + _STORING_SECONDS,
         health_check_period_s=2,
+        # Ray replaces a replica after three of these.
+        health_check_timeout_s=8,
         max_constructor_retry_count=2,
         logging_config=QUIET,
     )

@@ -13,6 +13,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatusOverview
 from starlette.types import ASGIApp
 
 from lwt_server.access import Access
@@ -23,8 +24,11 @@ from lwt_server.cluster.front import Front
 from lwt_server.errors import StartError
 from lwt_server.options import Options
 
+logger = logging.getLogger(__name__)
+
 _OBJECT_STORE_BYTES = 1 << 30
-_STOP_SECONDS = 20
+_POLL_SECONDS = 0.25
+_TELLING_SECONDS, _STOP_SECONDS, _DELETING_SECONDS = 3, 20, 5
 
 
 def start_ray(cores: int, gpus: int, leaving: contextlib.ExitStack) -> None:
@@ -62,16 +66,10 @@ class Cluster:
         serve.start(proxy_location="Disabled", logging_config=QUIET | {"log_level": "CRITICAL"})
 
     async def start(self) -> str:
-        try:
-            handle = await asyncio.to_thread(
-                serve.run, self._replicas, name=self._name, route_prefix=None
-            )
-        except RuntimeError as error:
-            # Ray wraps a replica's own sentence in tracebacks.
-            application = serve.status().applications[self._name]
-            report = "".join(part.message for part in application.deployments.values())
-            causes = re.findall(r"StartError: (.*)", report)
-            raise StartError(causes[-1] if causes else f"{error} {report}") from None
+        # Not `serve.run` on a thread: that cannot be cancelled, and would outlive Ray.
+        target = serve.RunTarget(self._replicas, self._name, route_prefix=None)
+        (handle,) = serve.run_many([target], wait_for_applications_running=False)
+        await self._until_running()
         kinds = Counter(await handle.broadcast("hardware").results_async())
         self._front.replicas = handle
         return "; ".join(f"{count} x {kind}" for kind, count in kinds.items())
@@ -81,18 +79,41 @@ class Cluster:
         await asyncio.Future()
 
     async def drain(self) -> None:
-        await self._tell_all("drain")
+        await self._tell_all("drain", _TELLING_SECONDS)
 
     async def stop(self) -> None:
-        await self._tell_all("stop")
+        await self._tell_all("stop", _STOP_SECONDS)
 
     async def close(self) -> None:
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            await asyncio.to_thread(serve.delete, self._name)
+            # Ray would wait out a whole drain for a replica that hangs or has found no room.
+            async with asyncio.timeout(_DELETING_SECONDS):
+                await asyncio.to_thread(serve.delete, self._name, _blocking=False)
+                while await self._overview():  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_SECONDS)
         self._leaving.close()
 
-    async def _tell_all(self, method: str) -> None:
+    async def _until_running(self) -> None:
+        has_warned = False
+        while application := await self._overview():
+            if application.status == "RUNNING":
+                return
+            report = "".join(part.message for part in application.deployments.values())
+            if application.status == "DEPLOY_FAILED":
+                # Ray wraps a replica's own sentence in tracebacks.
+                causes = re.findall(r"StartError: (.*)", report)
+                raise StartError(causes[-1] if causes else f"{application.message} {report}")
+            if "to be scheduled" in report and not has_warned:
+                has_warned = True
+                logger.warning("Ray has no room for a replica yet. %s", report)
+            await asyncio.sleep(_POLL_SECONDS)
+        raise StartError("The application was deleted from the Ray cluster.")
+
+    async def _overview(self) -> ApplicationStatusOverview | None:
+        return (await asyncio.to_thread(serve.status)).applications.get(self._name)
+
+    async def _tell_all(self, method: str, seconds: float) -> None:
         if handle := self._front.replicas:
             with contextlib.suppress(RayError, RayServeException, TimeoutError):
                 told = handle.broadcast(method)
-                await told.results_async(timeout_s=_STOP_SECONDS, return_exceptions=True)
+                await told.results_async(timeout_s=seconds, return_exceptions=True)

@@ -8,14 +8,16 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lwt_server.access import Access, Gate
 from lwt_server.cluster.affinity import affinity_of
-from lwt_server.cluster.status import MERGERS, Answer
+from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
 from lwt_server.limits import MOST_BODY_BYTES
+from lwt_server.observing import Observed
 from lwt_server.routes.responses import error_fields
 from lwt_server.routes.shapes import error_ending
 from lwt_server.routes.transport import SEND_SECONDS, to_json, unless_gone
@@ -30,29 +32,51 @@ _LOST = RayError, RayServeException, TimeoutError
 
 class Front:
     def __init__(self, access: Access, replicas: DeploymentHandle | None = None) -> None:
-        self._gate, self.replicas = Gate(self, access), replicas
+        self._gate, self.replicas = Gate(self._refuse, access), replicas
         """None while they start."""
+        everything, exposed = ["*"], ["x-request-id", "retry-after"]
+        self._without_replica: ASGIApp = self._gate
+        if access.origins:
+            self._without_replica = CORSMiddleware(
+                self._gate, access.origins, everything, everything, expose_headers=exposed
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        relay = _Relay(scope, receive, send)
-        try:
-            if self.replicas is None:
-                raise ApiError(503, "The server is loading; try again shortly.")
-            await self._pass_on(self.replicas, Request(scope, receive), relay)
-        except ClientDisconnect:
-            pass
-        except ApiError as error:
-            await relay.fail(error)
-        except _LOST as error:
-            logger.error("A request found no replica, or lost it (%s).", type(error).__name__)
-            await relay.fail(ApiError(503, "No replica answered to the end; try again shortly."))
+        is_polled = scope["path"] in MERGERS
+        if self.replicas is not None:
+            relay = _Relay(scope, send)
+            try:
+                # `unless_gone` raises an ApiError.
+                with contextlib.suppress(ClientDisconnect, ApiError):
+                    await self._pass_on(self.replicas, Request(scope, receive), relay)
+                return
+            except _LOST as error:
+                if not is_polled:
+                    logger.error(
+                        "A request lost its replica, or found none (%s).", type(error).__name__
+                    )
+                if relay.has_begun:
+                    return await relay.fail(self._failure)
+        app = self._without_replica
+        await (app if is_polled else Observed(app))(scope, receive, send)
+
+    @property
+    def _failure(self) -> ApiError:
+        if self.replicas is None:
+            return ApiError(503, "The server is loading; try again shortly.")
+        return ApiError(503, "No replica answered to the end; try again shortly.")
+
+    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_health = scope["path"] == "/health"
+        reply = health_of_none(self.replicas is None) if is_health else self._failure.response()
+        await reply(scope, receive, send)
 
     async def _pass_on(self, replicas: DeploymentHandle, request: Request, relay: "_Relay") -> None:
         scope = {key: request.scope[key] for key in _PASSED_ON}
         method, path = scope["method"], scope["path"]
-        # Only replicas refuse, so that every request is logged and counted in one way.
+        # Replicas do the refusing, so that every request is logged and counted in one way.
         is_admitted = self._gate.admits(scope)
         if is_admitted and method == "GET" and path in MERGERS:
             answers = await _ask_all(replicas, scope)
@@ -94,8 +118,12 @@ async def _read_body(replicas: DeploymentHandle, request: Request) -> tuple[byte
 
 
 async def _ask_all(replicas: DeploymentHandle, scope: Scope) -> list[Answer]:
-    results = await replicas.broadcast("answer_whole", scope).results_async(
-        timeout_s=_STATUS_SECONDS, return_exceptions=True
+    """Of those that answer in time. Ray's `results_async` gives none if one replica hangs."""
+    broadcast = replicas.broadcast("answer_whole", scope)
+    calls = await asyncio.wait_for(broadcast._fetch_replica_results_async(), _STATUS_SECONDS)
+    results = await asyncio.gather(
+        *(asyncio.wait_for(call.get_async(), _STATUS_SECONDS) for call in calls),
+        return_exceptions=True,
     )
     if answers := [Answer.of(*r) for r in results if not isinstance(r, BaseException)]:
         return answers
@@ -103,12 +131,16 @@ async def _ask_all(replicas: DeploymentHandle, scope: Scope) -> list[Answer]:
 
 
 class _Relay:
-    """Sends a reply, and can end it with an error at any point."""
+    """Sends a reply, and can end a stream with an error."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._scope, self._send = scope, send
         self._start: Message | None = None
         self.has_ended = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._start is not None
 
     async def send(self, messages: list[Message]) -> None:
         try:
@@ -121,8 +153,7 @@ class _Relay:
             raise ClientDisconnect from None
 
     async def fail(self, error: ApiError) -> None:
-        if self._start is None:
-            return await error.response()(self._scope, self._receive, self._send)
+        assert self._start
         kind = Headers(raw=self._start["headers"]).get("content-type", "")
         if self.has_ended or not kind.startswith("text/event-stream"):
             return

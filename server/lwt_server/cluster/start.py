@@ -19,7 +19,12 @@ from lwt_server.options import Options
 from lwt_server.service import Servable
 from lwt_server.sessions.database import Database
 
-_ANY_CLUSTER = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0"}
+_ANY_CLUSTER = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Or a call that comes after the stop would start another Ray, with none of our settings.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+}
 _PLAIN_LOGS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
@@ -27,7 +32,9 @@ _PLAIN_LOGS = {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }
 # Despite its name, this is what keeps a cluster on loopback on any system.
-_LOCAL_CLUSTER = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# A replica that hangs would hold its streams and its GPU for the length of a drain.
+_LOCAL_CLUSTER = _LOOPBACK | {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 
 

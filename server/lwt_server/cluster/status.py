@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.responses import JSONResponse
 from starlette.types import Message
+
+from lwt_server.schema.replies import Health
 
 
 class Answer(NamedTuple):
@@ -39,6 +42,21 @@ def _health(answers: list[Answer]) -> list[Message]:
     for tier in "gpu", "memory":
         merged["snapshot_bytes"][tier] = sum(r["snapshot_bytes"][tier] for r in reports)
     return best.with_body(json.dumps(merged).encode())
+
+
+def health_of_none(is_loading: bool) -> JSONResponse:
+    report = Health(
+        status="loading" if is_loading else "restarting",
+        device=None,
+        path=None,
+        fallbacks={},
+        slots=None,
+        running=0,
+        waiting=0,
+        snapshot_bytes={"gpu": 0, "memory": 0, "disk": None},
+        replicas=0,
+    )
+    return JSONResponse(report, 503)
 
 
 class _Labelled(CollectorRegistry):

@@ -1,6 +1,7 @@
 """A store in PostgreSQL, which servers on any machine may share."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import psycopg
@@ -12,9 +13,12 @@ from sqlalchemy.exc import DBAPIError
 from lwt_server.errors import StartError
 from lwt_server.sessions.dialect import READERS, Dialect, Mode
 
-# The URL overrides these. They free a thread whose server has vanished.
+# The URL overrides these.
 _DEFAULTS = {
     "application_name": "lwt-server",
+    # Or text comes back as bytes from a database made with no locale.
+    "client_encoding": "utf8",
+    # These free a thread whose server has vanished.
     "connect_timeout": 3,
     "tcp_user_timeout": 10_000,
     "keepalives_idle": 5,
@@ -42,8 +46,9 @@ class PostgreSQL(Dialect):
             raise StartError(
                 "--store is not a valid URL. In a password, write @ / % as %40 %2F %25."
             ) from None
-        if "@" in str(settings.get("host", ""))[1:]:
-            raise StartError("--store has more than one @. In a password, write it as %40.")
+        # Part of the password would be taken for the host, and named in an error.
+        if re.match(r"\w+://[^/@]*[/@][^?]*@", url):
+            raise StartError("--store has an @ out of place. In a password, write @ / as %40 %2F.")
         self.engine = create_engine(
             "postgresql+psycopg://",
             connect_args=settings,
