@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lwt_server.errors import ApiError, StartError
@@ -97,6 +98,14 @@ class Gate:
         if origin.partition("://")[2].lower() != host.lower():
             message = "Other sites' pages may not use this server; add one with --allow-origin."
             raise ApiError(403, message, code="origin_not_allowed")
+
+
+def guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    app = Gate(app, access)
+    if not access.origins:
+        return app
+    everything, exposed = ["*"], ["x-request-id", "x-should-retry", "retry-after"]
+    return CORSMiddleware(app, access.origins, everything, everything, expose_headers=exposed)
 
 
 def _digest(key: str) -> bytes:

@@ -4,10 +4,9 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from lwt_server.access import Access, Gate
+from lwt_server.access import Access, guarded
 from lwt_server.catalog import Catalog
 from lwt_server.errors import install_handlers
 from lwt_server.observing import Observed
@@ -50,8 +49,4 @@ def create_app(catalog: Catalog, sessions: Sessions, access: Access) -> ASGIApp:
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"key": []}]
 
-    app: ASGIApp = Gate(api, access)
-    if access.origins:
-        everything, exposed = ["*"], ["x-request-id", "x-should-retry", "retry-after"]
-        app = CORSMiddleware(app, access.origins, everything, everything, expose_headers=exposed)
-    return Observed(app)
+    return Observed(guarded(api, access))

@@ -8,11 +8,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException, RequestCancelledError
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import Headers
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from lwt_server.access import Access, Gate
+from lwt_server.access import Access, Gate, guarded
 from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
@@ -34,12 +33,7 @@ class Front:
     def __init__(self, access: Access, replicas: DeploymentHandle | None = None) -> None:
         self._gate, self.replicas = Gate(self._refuse, access), replicas
         """None while they start."""
-        everything, exposed = ["*"], ["x-request-id", "retry-after"]
-        self._without_replica: ASGIApp = self._gate
-        if access.origins:
-            self._without_replica = CORSMiddleware(
-                self._gate, access.origins, everything, everything, expose_headers=exposed
-            )
+        self._without_replica = guarded(self._refuse, access)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
