@@ -92,6 +92,8 @@ class Cluster:
                 while await self._overview():  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
         self._leaving.close()
+        # Serve's router may have one more poll queued, which can only fail now.
+        asyncio.get_running_loop().set_exception_handler(lambda *_: None)
 
     async def _until_running(self) -> None:
         has_warned = False
