@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import httpx
 import psutil
@@ -15,8 +16,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from lwt_server.sessions.database import Database
-from lwt_server.sessions.records import Point, Snapshot
-from lwt_server.sessions.saver import Saver
+from lwt_server.sessions.records import Point, Resume, Session, Snapshot
+from lwt_server.sessions.saver import MOST_UNSAVED, Saver
 from lwt_server.sessions.sqlite import FILE_NAME, SQLite
 from lwt_server.vocabulary import Vocabulary
 from tests.oracle import oracle_logprobs
@@ -316,3 +317,13 @@ def test_a_version_1_store_and_export_open_whole(tmp_path):
         for session, log in logs.items():
             assert log_of(client, session) == log
             assert cached(assert_continues(client, model, session, log)) == max(0, len(log) - 1)
+
+
+def test_a_store_that_falls_behind_keeps_only_the_latest_sessions_waiting():
+    engine = AsyncMock(**{"fetch.return_value": None})
+    saver, names = Saver(None, engine, budget=1), [b"%d" % n for n in range(MOST_UNSAVED + 9)]
+    for name in names:
+        fields = {"owner": "", "id": "s", "model": "m", "tokenizer": "t", "seed": b"", "head": "h"}
+        saver.note(Session(resume=Resume([Point(1, name)]), **fields), model=0, tokens_read=1)
+    asyncio.run(saver.flush())
+    assert [call.args[1] for call in engine.fetch.call_args_list] == names[9:]

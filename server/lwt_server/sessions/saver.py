@@ -15,6 +15,8 @@ from lwt_server.sessions.records import Session, Snapshot
 _QUIET_SECONDS = 1
 _URGENT_TOKENS = 4096
 _POLL_SECONDS = 0.1
+# Turns can outpace the store for as long as a load lasts.
+MOST_UNSAVED = 1024
 # Snapshots leave this much of the disk free, for turns and for deleting.
 _RESERVE_BYTES = 256 << 20
 
@@ -37,11 +39,11 @@ class Saver:
         tokens = tokens_read + (earlier.tokens if earlier else 0)
         due = 0 if tokens >= _URGENT_TOKENS else time.monotonic() + _QUIET_SECONDS
         if self._budget:
-            self._unsaved[session.key] = _Unsaved(tokens, due, model, session)
+            self._queue(_Unsaved(tokens, due, model, session))
 
     def note_fork(self, parent: Session, fork: Session) -> None:
         if unsaved := self._unsaved.get(parent.key):
-            self._unsaved[fork.key] = unsaved._replace(session=fork)
+            self._queue(unsaved._replace(session=fork))
 
     def discard(self, session: Session) -> None:
         self._unsaved.pop(session.key, None)
@@ -81,6 +83,13 @@ class Saver:
             if point.length and (found := await self._engine.fetch(model, point.name)):
                 return Snapshot(point, *found)
         return None
+
+    def _queue(self, unsaved: _Unsaved) -> None:
+        """The one that has waited longest gives way: its snapshot is the first to be evicted."""
+        self.discard(unsaved.session)
+        self._unsaved[unsaved.session.key] = unsaved
+        if len(self._unsaved) > MOST_UNSAVED:
+            del self._unsaved[next(iter(self._unsaved))]
 
     async def _save_one(self, due_by: float) -> bool:
         """The one whose loss would cost the most."""
