@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import httpx
 import openai
@@ -19,6 +20,8 @@ from tests.support import INSTRUCT, MICRO, SPARE_ROWS, TINY
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# A background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
