@@ -145,7 +145,7 @@ def main(
     with running_server("--cache-disk", "1GiB") as server:
         if faults := asyncio.run(_soak(server, clients, seconds)):
             raise SystemExit("\n".join(faults))
-    print("No server error, no slot left taken, and flat memory.")
+    print("No server error, no slot left taken, and memory within its limit.")
 
 
 if __name__ == "__main__":
