@@ -4,6 +4,7 @@ Traces have an engine of their own, on the same weights, so other requests' step
 """
 
 import copy
+from collections import deque
 from typing import Any, cast
 
 import torch
@@ -22,21 +23,21 @@ class _Tap:
     """Passes calls on to a back end. A result that it keeps is not overwritten by later calls."""
 
     def __init__(self, ops: Ops[Any], layers: int) -> None:
-        self._ops, self._layers = ops, layers
-        self.log_gates: list[Tensor] = []
-        self.routers: list[tuple[Tensor, Experts[Any]]] = []
+        self._ops = ops
+        self.log_gates = deque[Tensor](maxlen=layers)
+        self.routers = deque[tuple[Tensor, Experts[Any]]](maxlen=layers)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def recurrence(self, q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, *rest: Any) -> Tensor:
-        self.log_gates = [*self.log_gates, log_gate][-self._layers :]
+        self.log_gates.append(log_gate)
         return self._ops.recurrence(q, k, v, log_gate, *rest)
 
     def experts(self, x: Tensor, experts: Experts[Any], norm: Norm) -> Tensor:
         # The op is fused, and shows no scores.
         scores = self._ops.linear(x, experts.router, norm)
-        self.routers = [*self.routers, (scores, experts)][-self._layers :]
+        self.routers.append((scores, experts))
         return self._ops.experts(x, experts, norm)
 
 

@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,10 +14,12 @@ from prometheus_client import Histogram
 
 from lwt_engine import wire
 from lwt_engine.messages import Request, Update
-from lwt_engine.settings import NO_SNAPSHOTS
+from lwt_engine.settings import NO_SNAPSHOTS, Budgets
 from lwt_server import limits, metrics
+from lwt_server.catalog import ServedModel
 from lwt_server.engine_process import Launcher
 from lwt_server.errors import ApiError
+from lwt_server.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +55,20 @@ class EngineClient:
         self.running, self.waiting, self.cached = 0, 0, NO_SNAPSHOTS
         self.launcher = launcher
         self._pending: dict[int, _Pending] = {}
+
+    @classmethod
+    def of(cls, models: Collection[ServedModel], options: Options) -> "EngineClient":
+        load = wire.Load(
+            folders=[str(model.folder) for model in models],
+            ends=[sorted(model.vocabulary.ends) for model in models],
+            device=options.device,
+            pool_bytes=options.pool_memory,
+            slots=options.slots,
+            threads=options.threads,
+            cache=Budgets(options.cache_memory, options.cache_gpu),
+            weights=options.weights,
+        )
+        return cls(Launcher(load, options.graphs))
 
     @property
     def status(self) -> str:

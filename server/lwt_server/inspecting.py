@@ -9,11 +9,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lwt_engine import wire
-from lwt_engine.settings import DEFAULT_POOL_BYTES, Device
+from lwt_engine.settings import Device
 from lwt_server.catalog import Catalog
 from lwt_server.engine_client import EngineClient
-from lwt_server.engine_process import Launcher
+from lwt_server.options import Options
 from lwt_server.schema.replies import Trace
 from lwt_server.trace import Reading, tokens_to_trace
 
@@ -23,11 +22,11 @@ _MOST_COLUMNS = 8
 
 async def trace_text(source: str, text: str, data_dir: Path, device: Device) -> Trace:
     model = Catalog([source], data_dir).find(None)
-    tokens, ends = tokens_to_trace(text, model), sorted(model.vocabulary.ends)
-    load = wire.Load([str(model.folder)], [ends], device, DEFAULT_POOL_BYTES, 1, None)
+    tokens = tokens_to_trace(text, model)
+    options = Options(device=device, graphs=False, slots=1, cache_memory=0, cache_gpu=0)
     # Why there is no GPU is beside the point here.
     logging.getLogger("lwt_server").setLevel(logging.WARNING)
-    engine = EngineClient(Launcher(load, graphs=False))
+    engine = EngineClient.of([model], options)
     supervisor = await engine.started()
     try:
         return (await Reading.of(tokens, model, engine)).report()

@@ -5,13 +5,10 @@ from typing import Protocol
 
 from starlette.types import ASGIApp
 
-from lwt_engine import wire
-from lwt_engine.settings import Budgets
 from lwt_server.access import Access
 from lwt_server.app import create_app
 from lwt_server.catalog import Catalog
 from lwt_server.engine_client import EngineClient
-from lwt_server.engine_process import Launcher
 from lwt_server.options import Options
 from lwt_server.sessions.database import Database
 from lwt_server.sessions.service import Sessions
@@ -40,18 +37,7 @@ class Servable(Protocol):
 class Service:
     def __init__(self, options: Options) -> None:
         self.catalog = Catalog(options.models or [], options.data_dir)
-        models = self.catalog.models.values()
-        load = wire.Load(
-            folders=[str(model.folder) for model in models],
-            ends=[sorted(model.vocabulary.ends) for model in models],
-            device=options.device,
-            pool_bytes=options.pool_memory,
-            slots=options.slots,
-            threads=options.threads,
-            cache=Budgets(options.cache_memory, options.cache_gpu),
-            weights=options.weights,
-        )
-        self._engine = EngineClient(Launcher(load, options.graphs))
+        self._engine = EngineClient.of(self.catalog.models.values(), options)
         database = Database(options.data_dir, options.store)
         budgets = options.cache_disk, options.response_disk
         self._sessions = Sessions(database, self.catalog, self._engine, *budgets)
