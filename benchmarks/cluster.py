@@ -14,8 +14,8 @@ from benchmarks.launch import RunningServer, replica_processes, running_server
 from benchmarks.load import Fields, seconds_for, seconds_to_first_token
 from benchmarks.postgres import require_isolation, running_postgres
 from benchmarks.untrained import write_untrained
-from lwt_engine.models.untrained import LWT_80M
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
+from lwt_engine.diagnostics.untrained import LWT_80M
 
 TURN_TOKENS = 16
 SESSIONS = 48

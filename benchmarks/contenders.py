@@ -18,8 +18,8 @@ import psutil
 from benchmarks.launch import running_server
 from benchmarks.load import Stream, run_all, seconds_for, seconds_to_first_token
 from benchmarks.worker import PEER, PLAIN, SLOTS
-from lwt_engine.settings import Weights
-from lwt_server.engine_process import engine_environment
+from lwt_engine.shared.settings import Weights
+from lwt_server.engine_link.process import engine_environment
 
 PROMPT_TOKENS = 16
 _WARM_UP_REQUESTS = 100

@@ -28,8 +28,9 @@ def _assembly(target: str) -> str:
     import llvmlite.binding as llvm
     from msgspec.structs import replace
 
-    from lwt_engine.backends import cpu_backend, start_engine
-    from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
+    from lwt_engine.devices.backends import cpu_backend
+    from lwt_engine.devices.sizing import start_engine
+    from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
     from lwt_engine.ops.cpu.jit import Kernel
 
     small = {"layers": 1, "vocab_size": 64}

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from benchmarks.launch import running_server
 from benchmarks.load import PROMPT_VOCABULARY, Fields, seconds_for
 from benchmarks.untrained import write_untrained
-from lwt_engine.config import ModelConfig
-from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
+from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M
+from lwt_engine.shared.configs.base import ModelConfig
 
 SIZES = {"small": (32, 16), "large": (2000, 200)}
 """Characters of the prompt, which this tokenizer makes as many tokens, and tokens of the reply."""

@@ -20,12 +20,13 @@ import typer
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from lwt_engine.backends import Gpu, gpu_backend, start_engine
-from lwt_engine.config import ModelConfig
-from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
+from lwt_engine.devices.backends import Gpu, gpu_backend
+from lwt_engine.devices.sizing import start_engine
+from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
 from lwt_engine.ops.gpu.program import Launch, Program
 from lwt_engine.ops.interface import CPU
-from lwt_engine.settings import DEFAULT_POOL_BYTES, Weights
+from lwt_engine.shared.configs.base import ModelConfig
+from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, Weights
 
 TARGETS = {
     "gfx1151": GPUTarget("hip", "gfx1151", 32),

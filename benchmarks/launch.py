@@ -52,7 +52,9 @@ def running_server(*arguments: str | Path, **environment: str) -> Iterator[Runni
 def replica_processes(server: RunningServer) -> list[psutil.Process]:
     """Those that run an engine."""
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return [process.parent() for process in family if "lwt_engine.worker" in process.cmdline()]
+    return [
+        process.parent() for process in family if "lwt_engine.process.worker" in process.cmdline()
+    ]
 
 
 def _await_address(process: subprocess.Popen[bytes], log: Path) -> str:

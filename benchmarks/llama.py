@@ -12,10 +12,11 @@ import llama_cpp
 import numpy as np
 from safetensors.numpy import load_file
 
-from lwt_engine.config import Mamba2Config, read_config
-from lwt_engine.files import WEIGHTS_FILE
-from lwt_engine.settings import Weights
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
+from lwt_engine.shared.configs.mamba2 import Mamba2Config
+from lwt_engine.shared.configs.read import read_config
+from lwt_engine.shared.files import WEIGHTS_FILE
+from lwt_engine.shared.settings import Weights
 
 _TYPES = {"float16": gguf.GGMLQuantizationType.F16, "int8": gguf.GGMLQuantizationType.Q8_0}
 _BATCH = 2048

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
 
 Fields = dict[str, Any]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from benchmarks.contenders import HTTP, Figures
 from benchmarks.worker import ENGINE, PEER, PLAIN
+from lwt_engine.diagnostics.untrained import LWT_80M
 from lwt_engine.models.families import tensor_shapes
-from lwt_engine.models.untrained import LWT_80M
 
 MAMBA, LWT = "Mamba-2", "LWT-80M"
 SAMPLED, GREEDY, PREFILL, MEMORY = "sampled", "greedy", "prefill", "memory"

@@ -17,8 +17,8 @@ import typer
 from benchmarks.launch import running_server
 from benchmarks.load import Fields, seconds_for, seconds_to_first_token
 from benchmarks.untrained import write_untrained
-from lwt_engine.models.untrained import LWT_80M
-from lwt_server.sessions.sqlite import FILE_NAME
+from lwt_engine.diagnostics.untrained import LWT_80M
+from lwt_server.store.sqlite import FILE_NAME
 
 TURN_TOKENS = 16
 IDLE_SESSIONS = 10_000

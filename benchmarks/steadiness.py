@@ -17,12 +17,12 @@ from benchmarks.launch import running_server
 from benchmarks.load import PROMPT_VOCABULARY, Stream, run_all, seconds_for
 from benchmarks.throughput import MODELS
 from benchmarks.untrained import write_untrained
-from lwt_engine.config import read_config
-from lwt_engine.files import WEIGHTS_FILE
-from lwt_engine.models.untrained import LWT_80M
-from lwt_engine.sampler import BYTES_A_TOKEN
-from lwt_engine.settings import Weights
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
+from lwt_engine.diagnostics.untrained import LWT_80M
+from lwt_engine.shared.configs.read import read_config
+from lwt_engine.shared.files import WEIGHTS_FILE
+from lwt_engine.shared.settings import Weights
+from lwt_engine.step.sampler import BYTES_A_TOKEN
 
 TRIVIAL = replace(
     LWT_80M, vocab_size=1024, dim=16, layers=1, heads=1, head_dim=16, banks=1, expert_dim=8

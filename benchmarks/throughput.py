@@ -28,9 +28,9 @@ from benchmarks.contenders import (
 from benchmarks.report import Record
 from benchmarks.untrained import write_untrained
 from benchmarks.worker import ENGINE, LIMITS, PEER, PLAIN
-from lwt_engine.models.untrained import LWT_80M, MAMBA2_130M
-from lwt_engine.settings import Weights
-from lwt_engine.timing import new_prompt
+from lwt_engine.diagnostics.timing import new_prompt
+from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M
+from lwt_engine.shared.settings import Weights
 
 MODELS = {report.MAMBA: MAMBA2_130M, report.LWT: LWT_80M}
 PRECISIONS: tuple[Weights, ...] = "float16", "int8"

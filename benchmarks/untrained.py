@@ -6,8 +6,8 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lwt_engine.config import ModelConfig
-from lwt_engine.models.untrained import save_untrained
+from lwt_engine.diagnostics.untrained import save_untrained
+from lwt_engine.shared.configs.base import ModelConfig
 
 
 def write_untrained(folder: Path, config: ModelConfig, spare_rows: int = 0) -> Path:

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from lwt_engine import timing
-from lwt_engine.settings import Weights
+from lwt_engine.diagnostics import timing
+from lwt_engine.shared.settings import Weights
 
 SLOTS = 128
 ENGINE, PEER, PLAIN, LIMITS = "engine", "llama.cpp", "plain torch", "limits"
@@ -33,7 +33,8 @@ def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[...,
             "prefill": peer.prefill_rate,
             "logprobs": peer.logprobs_after,
         }
-    from lwt_engine.backends import Backend, cpu_backend, start_engine
+    from lwt_engine.devices.backends import Backend, cpu_backend
+    from lwt_engine.devices.sizing import start_engine
     from lwt_engine.ops.reference import ReferenceOps
 
     plain = Backend("torch", ReferenceOps(), kind)

@@ -9,14 +9,14 @@ from hypothesis import settings
 
 from benchmarks.launch import running_server
 from benchmarks.untrained import write_untrained
-from lwt_engine.backends import gpu_backend
+from lwt_engine.devices.backends import gpu_backend
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.reference import ReferenceOps
-from tests.families import ALPHABET, TEMPLATES, microgpt_json, write_mamba
-from tests.interpreter import some_gpu
-from tests.op_cases import poisoned_buffers  # noqa: F401
-from tests.sessions import serving
-from tests.support import INSTRUCT, MICRO, SPARE_ROWS, TINY
+from tests.helpers.families import ALPHABET, TEMPLATES, microgpt_json, write_mamba
+from tests.helpers.interpreter import some_gpu
+from tests.helpers.op_cases import poisoned_buffers  # noqa: F401
+from tests.helpers.sessions import serving
+from tests.helpers.support import INSTRUCT, MICRO, SPARE_ROWS, TINY
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

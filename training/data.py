@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from lwt_server import alpaca
+from lwt_server.text import alpaca
 
 EOS_TOKEN, EOS_ID = "<|endoftext|>", 0
 HELD_OUT_ONE_IN = 50

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 from tokenizers import Tokenizer
 
-from lwt_engine.backends import cpu_backend
+from lwt_engine.devices.backends import cpu_backend
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
-from lwt_engine.settings import Weights
-from lwt_server import alpaca
+from lwt_engine.shared.settings import Weights
+from lwt_server.text import alpaca
 from training import data
 
 MAX_TOKENS = 256

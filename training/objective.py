@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lwt_engine.config import LWTConfig
 from lwt_engine.models.lwt import LWT
-from lwt_engine.ops.chunked import chunked_recurrence
 from lwt_engine.ops.interface import Experts, Packing
 from lwt_engine.ops.reference import ReferenceOps
+from lwt_engine.shared.configs.lwt import LWTConfig
+from training.chunked import chunked_recurrence
 from training.data import NO_LOSS, Batch
 
 # A gate of e^-30 erases the state, which keeps packed examples apart.

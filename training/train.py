@@ -11,9 +11,9 @@ import torch
 import typer
 from torch import Tensor
 
-from lwt_engine.config import LWTConfig
 from lwt_engine.models.checkpoint import save_model
 from lwt_engine.models.families import tensor_shapes
+from lwt_engine.shared.configs.lwt import LWTConfig
 from training import data
 from training.objective import losses
 

@@ -15,16 +15,17 @@ from pathlib import Path
 
 import torch
 
-from lwt_engine import backends
-from lwt_engine.checks import each_op
-from lwt_engine.checks.whole_model import check_engine
-from lwt_engine.config import read_config
+from lwt_engine.devices import backends
+from lwt_engine.devices.host import Host, kernel_faults
+from lwt_engine.devices.sizing import start_engine
+from lwt_engine.diagnostics import each_op
+from lwt_engine.diagnostics.timing import decode_rate, prefill_rate
+from lwt_engine.diagnostics.untrained import LWT_80M, save_untrained
+from lwt_engine.diagnostics.whole_model import check_engine
 from lwt_engine.engine import Engine
 from lwt_engine.errors import DeviceError, EngineError, ModelError
-from lwt_engine.host import Host, kernel_faults
-from lwt_engine.models.untrained import LWT_80M, save_untrained
-from lwt_engine.settings import PATHS, Device
-from lwt_engine.timing import decode_rate, prefill_rate
+from lwt_engine.shared.configs.read import read_config
+from lwt_engine.shared.settings import PATHS, Device
 
 # Streams, and the steps that they are timed for.
 _TIMINGS = {1: 128, 32: 32, 256: 8}
@@ -66,7 +67,7 @@ class Doctor:
             # A graph holds the same kernels.
             if path != "graphs":
                 self._check_ops(backend, folder)
-            engine = backends.start_engine(folder, backend, sys.maxsize, max(_TIMINGS))
+            engine = start_engine(folder, backend, sys.maxsize, max(_TIMINGS))
             _say("whole model", f"{check_engine(engine, folder):.1e}")
             _time(engine)
         except ModelError:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from lwt_engine.cache.resume import Resumer
 from lwt_engine.errors import RequestError
-from lwt_engine.grammars import Grammars, Matcher
 from lwt_engine.messages import Request, Score, Update
 from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import NOT_FINITE
-from lwt_engine.resuming import Resumer
-from lwt_engine.runner import MOST_SCORED_ROWS, Runner
-from lwt_engine.scheduler import Chunk, Scheduler, Sequence
-from lwt_engine.scoring import score
-from lwt_engine.settings import NO_SNAPSHOTS, Budgets
+from lwt_engine.shared.grammars import Grammars, Matcher
+from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets
+from lwt_engine.step.logprobs import score
+from lwt_engine.step.runner import MOST_SCORED_ROWS, Runner
+from lwt_engine.step.scheduler import Chunk, Scheduler, Sequence
 
 
 class Engine:

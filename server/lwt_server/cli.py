@@ -89,7 +89,7 @@ def inspect(
             import asyncio
             import os
 
-            from lwt_server.inspecting import print_summary, trace_text
+            from lwt_server.pipeline.trace_summary import print_summary, trace_text
 
             data = sys.stdin.buffer.read() if text == "-" else os.fsencode(text)
             try:
@@ -108,8 +108,9 @@ def doctor(
     device: DeviceChoice = "auto",
 ) -> None:
     """Check this machine's GPU, its setup and the kernels, and time them."""
-    from lwt_server.engine_process import describe_exit, engine_environment
-    from lwt_server.sources.locate import locate
+    from lwt_server.catalog.locate import locate
+    from lwt_server.engine_link.process import engine_environment
+    from lwt_server.errors import describe_exit
 
     with _errors_in_a_line():
         folder = [locate(model, data_dir)[0].folder] if model else []

@@ -1,12 +1,10 @@
 """Errors in OpenAI's envelope. No message repeats a client's text or key."""
 
+import signal
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
 
 
 class StartError(Exception):
@@ -49,30 +47,7 @@ class ApiError(Exception):
         return JSONResponse(self.envelope(), self.status, headers)
 
 
-def install_handlers(app: FastAPI) -> None:
-    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle)
-
-
-async def _handle(_: Request, error: Exception) -> JSONResponse:
-    match error:
-        case ApiError():
-            return error.response()
-        case RequestValidationError():
-            return _explain(error.errors()[0]).response()
-        case HTTPException(__cause__=UnicodeError()):
-            return ApiError(400, "The body is not valid UTF-8.").response()
-        case HTTPException():
-            return ApiError(error.status_code, error.detail).response(error.headers)
-    return ApiError(500, "The server failed; its log has the cause.").response()
-
-
-def _explain(fault: Mapping[str, Any]) -> ApiError:
-    _, *place = fault["loc"]
-    if fault["type"] == "json_invalid":
-        cause = f"{fault['ctx']['error']} (character {place[0]})"
-        return ApiError(400, f"The body is not valid JSON: {cause}.")
-    if not place:
-        return ApiError(400, "The body must be a JSON object.")
-    cause = fault["msg"].removeprefix("Value error, ")
-    return ApiError(400, f"Invalid '{place[0]}': {cause}.", param=place[0])
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lwt_engine.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Device, Weights
+from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Device, Weights
 
 CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
 RESPONSE_DISK = 4 << 30

@@ -13,7 +13,7 @@ from types import FrameType
 
 import uvicorn
 
-from lwt_server.access import Access
+from lwt_server.api.access import Access
 from lwt_server.options import Options
 from lwt_server.service import Servable, Service
 

@@ -5,13 +5,13 @@ from typing import Protocol
 
 from starlette.types import ASGIApp
 
-from lwt_server.access import Access
-from lwt_server.app import create_app
-from lwt_server.catalog import Catalog
-from lwt_server.engine_client import EngineClient
+from lwt_server.api.access import Access
+from lwt_server.api.app import create_app
+from lwt_server.catalog.catalog import Catalog
+from lwt_server.engine_link.client import EngineClient
 from lwt_server.options import Options
-from lwt_server.sessions.database import Database
-from lwt_server.sessions.service import Sessions
+from lwt_server.sessions.sessions import Sessions
+from lwt_server.store.database import Database
 
 
 class Servable(Protocol):

@@ -13,8 +13,8 @@ import yaml
 
 from benchmarks.launch import running_server
 from benchmarks.postgres import free_port
-from tests.sessions import assert_continues, cached, create, refusal
-from tests.support import complete, eventually, failed_start, stream
+from tests.helpers.sessions import assert_continues, cached, create, refusal
+from tests.helpers.support import complete, eventually, failed_start, stream
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 KEY = {"Authorization": "Bearer key"}

@@ -8,12 +8,12 @@ import psycopg
 import pytest
 
 from benchmarks.postgres import PASSWORD, free_port
-from lwt_server.sessions import log
-from lwt_server.sessions.database import Database
-from tests.sessions import assert_continues, cached, create, log_of, refusal, serving
-from tests.support import complete, eventually, failed_start
-from tests.test_store import *  # noqa: F403
-from tests.test_store import empty
+from lwt_server.store import log
+from lwt_server.store.database import Database
+from tests.helpers.sessions import assert_continues, cached, create, log_of, refusal, serving
+from tests.helpers.support import complete, eventually, failed_start
+from tests.store.test_store import *  # noqa: F403
+from tests.store.test_store import empty
 
 
 @pytest.fixture(scope="module")

@@ -21,8 +21,16 @@ from benchmarks.launch import LWT, replica_processes, running_server
 from benchmarks.postgres import PASSWORD, free_port
 from lwt_server.options import Options
 from lwt_server.serve import Server
-from tests.sessions import assert_continues, cached, checked, create, export, log_of, refusal
-from tests.support import complete, eventually, failed_start
+from tests.helpers.sessions import (
+    assert_continues,
+    cached,
+    checked,
+    create,
+    export,
+    log_of,
+    refusal,
+)
+from tests.helpers.support import complete, eventually, failed_start
 
 ENDLESS = {"prompt": "a", "max_tokens": 250_000, "ignore_eos": True, "stream": True}
 

@@ -1,10 +1,10 @@
 """The tests of the API, through two replicas."""
 
-from tests.test_chat import *  # noqa: F403
-from tests.test_client import *  # noqa: F403
-from tests.test_completions import *  # noqa: F403
-from tests.test_responses import *  # noqa: F403
-from tests.test_sessions import *  # noqa: F403
+from tests.api.test_chat import *  # noqa: F403
+from tests.api.test_completions import *  # noqa: F403
+from tests.api.test_responses import *  # noqa: F403
+from tests.clients.test_client import *  # noqa: F403
+from tests.sessions.test_sessions import *  # noqa: F403
 
 # Without a session, requests are spread at random.
 del test_a_client_that_resends_its_history_hits_the_cache  # noqa: F821

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from lwt_engine.config import ModelConfig
 from lwt_engine.ops.interface import Matrix, Norm, Ops, Packing
+from lwt_engine.shared.configs.base import ModelConfig
 
 Config = TypeVar("Config", bound=ModelConfig)
 Shapes = dict[str, tuple[int, ...]]

@@ -10,12 +10,13 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from lwt_engine.config import ModelConfig, read_config
 from lwt_engine.errors import ModelError
-from lwt_engine.files import WEIGHTS_FILE, open_tensors, weight_files
 from lwt_engine.models.base import Model
 from lwt_engine.models.families import FAMILIES
 from lwt_engine.ops.interface import Matrix, Ops
+from lwt_engine.shared.configs.base import ModelConfig
+from lwt_engine.shared.configs.read import read_config
+from lwt_engine.shared.files import WEIGHTS_FILE, open_tensors, weight_files
 
 _NOT_IN_THE_STATE = ("bos_token_id", "eos_token_id", "template", "sampling")
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

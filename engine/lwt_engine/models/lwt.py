@@ -6,9 +6,9 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from lwt_engine.config import LWTConfig
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
 from lwt_engine.ops.interface import Experts, Matrix, Norm, Packing
+from lwt_engine.shared.configs.lwt import LWTConfig
 
 _LEAST_SQUARED_LENGTH = 1e-12
 

@@ -8,9 +8,9 @@ from typing import Generic
 from msgspec.structs import replace
 from torch import Tensor
 
-from lwt_engine.config import Mamba2Config
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
 from lwt_engine.ops.interface import Matrix, Norm, Packing, TimeSteps
+from lwt_engine.shared.configs.mamba2 import Mamba2Config
 
 _EMBEDDING, _HEAD = "backbone.embeddings.weight", "lm_head.weight"
 _FINAL_NORM = "backbone.norm_f.weight"

@@ -6,9 +6,9 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from lwt_engine.config import MicroGPTConfig
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
 from lwt_engine.ops.interface import Matrix, Norm, Packing
+from lwt_engine.shared.configs.microgpt import MicroGPTConfig
 
 _NORM_EPS = 1e-5
 

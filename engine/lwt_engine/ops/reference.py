@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lwt_engine.ops.int8 import dequantize, quantize
 from lwt_engine.ops.interface import (
     CPU,
     NOT_FINITE,
@@ -19,6 +18,7 @@ from lwt_engine.ops.interface import (
     Stage,
     TimeSteps,
 )
+from lwt_engine.ops.quantization import dequantize, quantize
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

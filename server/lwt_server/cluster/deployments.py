@@ -12,7 +12,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from lwt_server.access import Access
+from lwt_server.api.access import Access
 from lwt_server.cluster import ONE_THREAD
 from lwt_server.cluster.confinement import keep_replica_port_on_loopback
 from lwt_server.cluster.front import Front

@@ -16,8 +16,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatusOverview
 from starlette.types import ASGIApp
 
-from lwt_server.access import Access
-from lwt_server.catalog import Catalog
+from lwt_server.api.access import Access
+from lwt_server.catalog.catalog import Catalog
 from lwt_server.cluster.confinement import leave_out_usage_process
 from lwt_server.cluster.deployments import QUIET, replicas
 from lwt_server.cluster.front import Front

@@ -11,15 +11,15 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from lwt_server.access import Access, Gate, guarded
+from lwt_server.api.access import Access, Gate, guarded
+from lwt_server.api.choices import error_ending
+from lwt_server.api.request_log import Observed
+from lwt_server.api.routes.responses import error_fields
+from lwt_server.api.transport import SEND_SECONDS, to_json, unless_gone
 from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
 from lwt_server.limits import MOST_BODY_BYTES
-from lwt_server.observing import Observed
-from lwt_server.routes.responses import error_fields
-from lwt_server.routes.shapes import error_ending
-from lwt_server.routes.transport import SEND_SECONDS, to_json, unless_gone
 
 logger = logging.getLogger(__name__)
 

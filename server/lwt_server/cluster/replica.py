@@ -13,7 +13,7 @@ from lwt_server.cluster.confinement import keep_replica_port_on_loopback
 from lwt_server.errors import StartError
 from lwt_server.options import Options
 from lwt_server.service import Service
-from lwt_server.sessions import exports
+from lwt_server.sessions import export_format
 
 # Ray takes longer over a batch than the engine over a token. So once a reply is under way, its
 # tokens gather between batches, for longer on a busy replica. Its end waits for nothing.
@@ -75,7 +75,9 @@ class Replica:
         return self._hardware
 
     async def most_import_bytes(self) -> int:
-        return exports.most_bytes(model.config for model in self._service.catalog.models.values())
+        return export_format.most_bytes(
+            model.config for model in self._service.catalog.models.values()
+        )
 
     async def drain(self) -> None:
         await self._service.drain()

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import joblib
 
-from lwt_server.catalog import Catalog
+from lwt_server.catalog.catalog import Catalog
 from lwt_server.cluster import ONE_THREAD
 from lwt_server.errors import StartError
 from lwt_server.options import Options
 from lwt_server.service import Servable
-from lwt_server.sessions.database import Database
+from lwt_server.store.database import Database
 
 _ANY_CLUSTER = {
     "RAY_AUTH_MODE": "token",

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lwt_engine.config import LWTConfig, Merge
 from lwt_engine.errors import ModelError
-from lwt_engine.files import open_tensors
 from lwt_engine.models.checkpoint import check_floats
 from lwt_engine.models.lwt import LWT
+from lwt_engine.shared.configs.lwt import LWTConfig, Merge
+from lwt_engine.shared.files import open_tensors
 from lwt_server.importing.roles import Guess
 from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Stated
 

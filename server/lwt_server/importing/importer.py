@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from lwt_engine.backends import cpu_backend
+from lwt_engine.devices.backends import cpu_backend
 from lwt_engine.errors import ModelError
-from lwt_engine.files import read_text
 from lwt_engine.models.checkpoint import save_model
+from lwt_engine.shared.files import read_text
 from lwt_server.importing import report
 from lwt_server.importing.folding import Checkpoint
 from lwt_server.importing.names import read_header
@@ -20,7 +20,7 @@ from lwt_server.importing.scoring import Scorer
 from lwt_server.importing.search import Outcome, Track, search
 from lwt_server.importing.text import find_eos, read_passages
 from lwt_server.importing.wiring import Stated, open_options
-from lwt_server.vocabulary import Vocabulary
+from lwt_server.text.vocabulary import Vocabulary
 
 # Parameters, and the most bits a byte that a model of that size may need for the text.
 LOSS_LIMITS = {1e6: 2.5, 1e7: 2.2, 8e7: 1.6}

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from lwt_engine.files import open_tensors
+from lwt_engine.shared.files import open_tensors
 
 Shape = tuple[int, ...]
 

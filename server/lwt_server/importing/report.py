@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lwt_engine.config import LWTConfig
+from lwt_engine.shared.configs.lwt import LWTConfig
 from lwt_server.importing.names import read_header
 from lwt_server.importing.roles import RULES, Guess, guess_roles
 from lwt_server.importing.wiring import CHOICES, LAYOUT_CHOICES, WIRING_CHOICES, Candidate, Stated

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lwt_engine.errors import ModelError
-from lwt_server import alpaca
-from lwt_server.vocabulary import Vocabulary, read_tokenizer
+from lwt_server.text import alpaca
+from lwt_server.text.vocabulary import Vocabulary, read_tokenizer
 
 _END_OF_TEXT = re.compile(r"[<\[]\|?(end_?of_?(text|sequence)|eos|eot|end|/s)\|?[>\]]", re.I)
 _NO_END = re.compile("pad|unk|mask|bos|start|begin|<s>|cls", re.I)

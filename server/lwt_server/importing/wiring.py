@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from lwt_engine.config import Epsilon, HeadNorm, QkMap, RouterSoftmax, Size
 from lwt_engine.errors import ModelError
-from lwt_engine.files import read_text
+from lwt_engine.shared.configs.base import Epsilon, Size
+from lwt_engine.shared.configs.lwt import HeadNorm, QkMap, RouterSoftmax
+from lwt_engine.shared.files import read_text
 from lwt_server.importing.roles import RULES, Guess
 
 # The likeliest value of each comes first. Choices that change a matrix come before those that

@@ -5,11 +5,11 @@ import contextlib
 import time
 from typing import NamedTuple
 
-from lwt_server.engine_client import EngineClient
+from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
-from lwt_server.sessions import stored_snapshots
-from lwt_server.sessions.database import Database
-from lwt_server.sessions.records import Session, Snapshot
+from lwt_server.store import snapshots
+from lwt_server.store.database import Database
+from lwt_server.store.records import Session, Snapshot
 
 # Turns in quick succession share one write, until this much would have to be read again.
 _QUIET_SECONDS = 1
@@ -66,15 +66,15 @@ class Saver:
         """If there is room. The log alone is enough, so a failure is only logged."""
         with contextlib.suppress(ApiError):
             budget = await self.make_room()
-            await self._database.write(stored_snapshots.put, turn, snapshot, budget)
+            await self._database.write(snapshots.put, turn, snapshot, budget)
 
     async def make_room(self) -> int:
         """Keep to the budget, or to less on a disk that is filling up; return that amount."""
-        stored = await self._database.read(stored_snapshots.total_bytes)
+        stored = await self._database.read(snapshots.total_bytes)
         budget = max(
             0, min(self._budget, stored + self._database.dialect.free_bytes - _RESERVE_BYTES)
         )
-        while stored > budget and await self._database.write(stored_snapshots.drop_oldest, budget):
+        while stored > budget and await self._database.write(snapshots.drop_oldest, budget):
             pass
         return budget
 

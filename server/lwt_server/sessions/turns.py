@@ -8,16 +8,17 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from lwt_engine import chain
 from lwt_engine.messages import Origin
+from lwt_engine.shared import chain
 from lwt_server import limits
-from lwt_server.catalog import ServedModel
+from lwt_server.catalog.catalog import ServedModel
 from lwt_server.errors import ApiError
-from lwt_server.generation import Generation
-from lwt_server.job import Context, Delta, Job, Reply, Usage, join
-from lwt_server.sessions import log, stored_snapshots
-from lwt_server.sessions.records import Idempotency, Point, Resume, Session, StoredReply
-from lwt_server.sessions.service import Claim, Sessions
+from lwt_server.generation.deltas import Delta, Usage, join
+from lwt_server.generation.generation import Generation
+from lwt_server.generation.job import Context, Job, Reply
+from lwt_server.sessions.sessions import Claim, Sessions
+from lwt_server.store import log, snapshots
+from lwt_server.store.records import Idempotency, Point, Resume, Session, StoredReply
 
 # A turn that waits for a slot holds a state outside every budget, so only this many may.
 _MOST_ENTERING = 32
@@ -116,7 +117,7 @@ class Turns:
                 return generation
 
         def read(connection: Connection) -> tuple[Point, bytes, bytes | bytearray | None]:
-            snapshot = stored_snapshots.latest(connection, session, weights)
+            snapshot = snapshots.latest(connection, session, weights)
             if snapshot is None or snapshot.point.length > most:
                 return Point(0, session.seed), log.tokens_from(connection, session, 0), None
             tokens = log.tokens_from(connection, session, snapshot.point.length)

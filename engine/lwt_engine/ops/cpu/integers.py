@@ -20,7 +20,7 @@ from lwt_engine.ops.cpu.vectors import (
     emit_store,
     emit_tile,
 )
-from lwt_engine.ops.int8 import BLOCK
+from lwt_engine.ops.quantization import BLOCK
 
 GROUP, OFFSET, ROW_PEAK = (4, 128, 127) if VNNI_LANES else (2, 0, 32767)
 DOTS = BLOCK // GROUP

@@ -35,7 +35,7 @@ from lwt_engine.ops.cpu.vectors import (
     store,
     store_tile,
 )
-from lwt_engine.ops.int8 import BLOCK
+from lwt_engine.ops.quantization import BLOCK
 
 _TILE_ROWS = 6
 _TILE_FLOATS = _TILE_ROWS * WIDTH

@@ -15,7 +15,7 @@ from lwt_engine.ops.cpu.intrinsics import at
 from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, Weights
 from lwt_engine.ops.cpu.target import WIDTH
 from lwt_engine.ops.cpu.vectors import load_one
-from lwt_engine.ops.int8 import BLOCK, quantize
+from lwt_engine.ops.quantization import BLOCK, quantize
 
 _SLAB_BYTES = 64 << 20
 

@@ -7,11 +7,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lwt_engine.ops.arena import Arena
+from lwt_engine.ops.gpu import attention, convolution, matmul, recurrence, rowwise, sampling
 from lwt_engine.ops.gpu import experts as routed
-from lwt_engine.ops.gpu import matmul, recurrence, rowwise, sampling, windows
 from lwt_engine.ops.gpu.program import EXACT_ROWS, Bucket, Program, RecordedStage
 from lwt_engine.ops.gpu.tiles import SMALL, choose_tile
-from lwt_engine.ops.int8 import quantize
 from lwt_engine.ops.interface import (
     Activation,
     Experts,
@@ -22,6 +21,7 @@ from lwt_engine.ops.interface import (
     TimeSteps,
     grid_strides,
 )
+from lwt_engine.ops.quantization import quantize
 
 _LEAST_DOT = 16
 _STEP_ELEMENTS = 4096
@@ -121,7 +121,7 @@ class GpuOps:
         for bucket in self._stage.buckets:
             grid = cdiv(channels, _CONVOLVED_CHANNELS), min(bucket.rows, len(packing.slots))
             warps = 1 if packing.one_token_each else 4
-            bucket.add(windows.convolve, grid, *buffers, *sizes, *tile, num_warps=warps)
+            bucket.add(convolution.convolve, grid, *buffers, *sizes, *tile, num_warps=warps)
         return out
 
     def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
@@ -141,7 +141,7 @@ class GpuOps:
         sizes = pool.stride(0), window, heads * size, size, *map(next_power_of_2, (window, size))
         for bucket in self._stage.buckets:
             grid = heads, min(bucket.rows, len(packing.slots))
-            bucket.add(windows.attend, grid, *buffers, *sizes)
+            bucket.add(attention.attend, grid, *buffers, *sizes)
         return out
 
     def recurrence(

@@ -7,7 +7,7 @@ With a tile, the grid is that of a bucket, and `count` holds the number of rows 
 import triton
 import triton.language as tl
 
-from lwt_engine.ops.int8 import BLOCK
+from lwt_engine.ops.quantization import BLOCK
 
 _BLOCK = tl.constexpr(BLOCK)
 # Where a row's largest input is put before it is cut into halves: near the top of their range.

@@ -1,0 +1,1 @@
+"""What outlives a request: snapshots of states, and resuming from them."""

@@ -1,0 +1,184 @@
+"""One model's saved states, on the GPU and in memory, each under a byte budget.
+
+A snapshot never changes. Whoever holds its tensor may go on reading it after it is evicted.
+"""
+
+import traceback
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from threading import Semaphore
+
+import torch
+from torch import Tensor
+
+from lwt_engine.cache.prefixes import Prefixes
+from lwt_engine.ops.arena import Arena
+from lwt_engine.ops.interface import CPU
+from lwt_engine.shared import chain
+from lwt_engine.shared.settings import Budgets
+
+_BOOKKEEPING_BYTES = 2048
+
+
+@dataclass(eq=False, slots=True)
+class _Snapshot:
+    name: bytes
+    path: bytes
+    """The name that its request began from, then the tokens read since."""
+    state: Tensor
+    cost: int
+    holders: set[str] = field(default_factory=set)
+    keepers: set[str] = field(default_factory=set)
+    """The holders whose next turn starts from it."""
+
+
+class _Tier:
+    """Two queues by last use, kept and not, so that neither kind can push out all of the other."""
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self.budget, self.arena = budget, Arena(device)
+        self._queues = OrderedDict[_Snapshot, None](), OrderedDict[_Snapshot, None]()
+        self._used = [0, 0]
+
+    @property
+    def used(self) -> int:
+        return sum(self._used)
+
+    def enter(self, snapshot: _Snapshot) -> None:
+        self._queues[bool(snapshot.keepers)][snapshot] = None
+        self._used[bool(snapshot.keepers)] += snapshot.cost
+
+    def leave(self, snapshot: _Snapshot) -> bool:
+        """Whether it was here."""
+        for kept, queue in enumerate(self._queues):
+            if snapshot in queue:
+                del queue[snapshot]
+                self._used[kept] -= snapshot.cost
+                return True
+        return False
+
+    def evict(self) -> _Snapshot:
+        loose, kept = self._used
+        self.leave(oldest := next(iter(self._queues[kept > loose])))
+        return oldest
+
+
+class Snapshots:
+    """Only `get` may be called from another thread than the step loop's."""
+
+    def __init__(self, state_bytes: int, device: torch.device, budgets: Budgets) -> None:
+        self._state_bytes = state_bytes
+        # Half of the GPU's budget is for those on their way out: a whole batch can end at once.
+        on_gpu = budgets.gpu // state_bytes
+        self._gpu = _Tier(budgets.gpu - on_gpu // 2 * state_bytes, device)
+        self._memory = _Tier(budgets.memory, CPU)
+        self._mover, self._may_move = ThreadPoolExecutor(1), Semaphore(max(1, on_gpu // 2))
+        self._side_stream = torch.Stream(device) if device != CPU else None
+        self._by_name: dict[bytes, _Snapshot] = {}
+        self._by_holder: dict[str, set[_Snapshot]] = {}
+        self._paths = Prefixes()
+        # Taken now, so that a GPU without the room fails at the start.
+        _ = [self._allocate(self._gpu) for _ in range(on_gpu)]
+
+    @property
+    def used(self) -> Budgets:
+        return Budgets(self._memory.used, self._gpu.used)
+
+    def get(self, name: bytes) -> Tensor | None:
+        snapshot = self._by_name.get(name)
+        return None if snapshot is None else snapshot.state
+
+    def longest(self, origin: bytes, tokens: bytes, holder: str) -> tuple[int, Tensor] | None:
+        """The snapshot that has read the most of `tokens` after `origin`, and how many."""
+        path = self._paths.longest_prefix(origin + tokens) or origin
+        read = path[chain.NAME_BYTES :]
+        if (snapshot := self._by_name.get(chain.extend(origin, read))) is None:
+            return None
+        self._use(snapshot, holder)
+        return len(read) // chain.TOKEN_BYTES, snapshot.state
+
+    def divergence(self, origin: bytes, tokens: bytes) -> int:
+        """How many of `tokens` some snapshot has also read after `origin`, on its way."""
+        shared = self._paths.longest_shared(origin + tokens)
+        return max(0, shared - chain.NAME_BYTES) // chain.TOKEN_BYTES
+
+    def save(self, origin: bytes, tokens: bytes, holder: str, state: Tensor) -> None:
+        name, path = chain.extend(origin, tokens), origin + tokens
+        if (snapshot := self._by_name.get(name)) is None:
+            cost = self._state_bytes + len(path) + _BOOKKEEPING_BYTES
+            tier = self._gpu if cost <= self._gpu.budget else self._memory
+            if not self._make_room(tier, cost):
+                return
+            snapshot = _Snapshot(name, path, self._allocate(tier).copy_(state), cost)
+            self._by_name[name] = snapshot
+            self._paths.add(path)
+            tier.enter(snapshot)
+        self._use(snapshot, holder)
+
+    def keep(self, holder: str, names: list[bytes]) -> None:
+        """These, and no others, are where the holder's next turn starts."""
+        for snapshot in [s for s in self._by_holder.get(holder, ()) if holder in s.keepers]:
+            snapshot.keepers.remove(holder)
+            self._use(snapshot, holder)
+        for snapshot in filter(None, map(self._by_name.get, reversed(names))):
+            snapshot.keepers.add(holder)
+            self._use(snapshot, holder)
+
+    def forget(self, holder: str) -> None:
+        self.keep(holder, [])
+        for snapshot in self._by_holder.pop(holder, ()):
+            snapshot.holders.remove(holder)
+            if not snapshot.holders:
+                self._leave(snapshot)
+                self._drop(snapshot)
+
+    def _use(self, snapshot: _Snapshot, holder: str) -> None:
+        snapshot.holders.add(holder)
+        self._by_holder.setdefault(holder, set()).add(snapshot)
+        self._leave(snapshot).enter(snapshot)
+
+    def _leave(self, snapshot: _Snapshot) -> _Tier:
+        return next(tier for tier in (self._gpu, self._memory) if tier.leave(snapshot))
+
+    def _make_room(self, tier: _Tier, cost: int) -> bool:
+        if cost > tier.budget:
+            return False
+        while tier.used + cost > tier.budget:
+            oldest = tier.evict()
+            if not (tier is self._gpu and self._move_to_memory(oldest)):
+                self._drop(oldest)
+        return True
+
+    def _move_to_memory(self, snapshot: _Snapshot) -> bool:
+        """It stays usable where it is until the copy has been made."""
+        if snapshot.cost > self._memory.budget or not self._may_move.acquire(blocking=False):
+            return False
+        self._make_room(self._memory, snapshot.cost)
+        self._memory.enter(snapshot)
+        if self._side_stream:
+            self._side_stream.wait_stream(torch.accelerator.current_stream())
+        self._mover.submit(self._copy_to_memory, snapshot)
+        return True
+
+    def _copy_to_memory(self, snapshot: _Snapshot) -> None:
+        try:
+            # On a stream of its own, or the steps would queue behind it.
+            if self._side_stream:
+                torch.accelerator.set_stream(self._side_stream)
+            snapshot.state = self._allocate(self._memory).copy_(snapshot.state)
+            self._may_move.release()
+        except Exception:
+            # The permit is not given back, since the snapshot still holds the GPU's memory.
+            traceback.print_exc()
+
+    def _drop(self, snapshot: _Snapshot) -> None:
+        del self._by_name[snapshot.name]
+        self._paths.remove(snapshot.path)
+        for holder in snapshot.holders:
+            self._by_holder[holder].remove(snapshot)
+            if not self._by_holder[holder]:
+                del self._by_holder[holder]
+
+    def _allocate(self, tier: _Tier) -> Tensor:
+        return tier.arena.empty(self._state_bytes, dtype=torch.uint8)

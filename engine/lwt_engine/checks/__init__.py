@@ -1,1 +1,0 @@
-"""Holds a back end to the reference ops, on the machine that runs it."""

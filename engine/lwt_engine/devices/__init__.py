@@ -1,0 +1,1 @@
+"""Finds a device, opens its back end, and sizes an engine for it."""

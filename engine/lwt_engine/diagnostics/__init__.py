@@ -1,0 +1,1 @@
+"""Checks, times and traces an engine on the machine that runs it."""

@@ -1,0 +1,66 @@
+"""A causal convolution, which keeps each sequence's last inputs in its state."""
+
+import triton
+import triton.language as tl
+
+from lwt_engine.ops.gpu.matmul import tile
+from lwt_engine.ops.gpu.recurrence import span
+from lwt_engine.ops.gpu.rowwise import silu
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    recent: tl.tensor,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """Before the sequence's first row, from the pool."""
+    new = tl.load(x + tokens * STRIDE, live & (tokens >= first), other=0.0)
+    places = tokens - first + WIDTH - 1
+    return new + tl.load(recent + places * CHANNELS, live & (tokens < first), other=0.0)
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor,
+    taps: tl.tensor,
+    bias: tl.tensor,
+    pool: tl.tensor,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEPT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program takes some channels of a whole sequence, `ROWS` tokens at a time."""
+    first, end = span(starts, tl.program_id(1))
+    if end == first:
+        return
+    channels, present = tile(0, CHANNELS, COLUMNS)
+    channels, present = channels[None, :], present[None, :]
+    x, recent = x + channels, pool + tl.load(slots + tl.program_id(1)) * SLOT_STRIDE + channels
+    for start in range(first, end, ROWS):
+        tokens = start + tl.arange(0, ROWS)[:, None]
+        live = (tokens < end) & present
+        total = tl.broadcast_to(tl.load(bias + channels), (ROWS, COLUMNS))
+        for tap in tl.static_range(WIDTH):
+            earlier = tokens + tap + 1 - WIDTH
+            inputs = _inputs(x, recent, earlier, live, first, STRIDE, WIDTH, CHANNELS)
+            total += inputs * tl.load(taps + tap * CHANNELS + channels)
+        tl.store(out + tokens * CHANNELS + channels, silu(total), live)
+    places = tl.arange(0, KEPT)[:, None]
+    is_kept = (places < WIDTH - 1) & present
+    last = _inputs(x, recent, end + places + 1 - WIDTH, is_kept, first, STRIDE, WIDTH, CHANNELS)
+    # Other threads may still be reading what this overwrites.
+    tl.debug_barrier()
+    tl.store(recent + places * CHANNELS, last, is_kept)

@@ -1,0 +1,1 @@
+"""The engine's own process, which the server starts."""

@@ -1,0 +1,58 @@
+"""Loads the server's models on one compute path, and checks them there."""
+
+import socket
+from pathlib import Path
+
+from lwt_engine.devices import backends
+from lwt_engine.devices.host import Host, kernel_faults
+from lwt_engine.devices.sizing import start_engine
+from lwt_engine.diagnostics.whole_model import check_engine
+from lwt_engine.engine import Engine
+from lwt_engine.errors import DeviceError, ModelError
+from lwt_engine.messages import Request
+from lwt_engine.models.checkpoint import fingerprint
+from lwt_engine.shared import wire
+from lwt_engine.shared.grammars import Grammars
+from lwt_engine.shared.settings import Budgets
+
+
+def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list[Engine]]:
+    gpu = no_gpu = None
+    try:
+        gpu = None if load.path == "cpu" else backends.find_gpu()
+    except DeviceError as error:
+        if load.device == "gpu":
+            return wire.LoadFailed(f"The GPU cannot be used. {error}"), []
+        no_gpu = str(error)
+    if gpu and (remedies := list(kernel_faults(Host.inspect(), gpu.architecture))):
+        connection.sendall(wire.frame(wire.Advice(remedies)))
+    try:
+        backend = (
+            backends.gpu_backend(gpu, load.path, load.weights)
+            if gpu
+            else backends.cpu_backend(load.threads, load.weights)
+        )
+        engines = [_start(index, backend, load) for index in range(len(load.folders))]
+    except ModelError as error:
+        return wire.LoadFailed(str(error)), []
+    except Exception as error:
+        if gpu is None:
+            raise
+        return wire.PathFailed(backends.explain(error)), []
+    slots = [engine.scheduler.slots for engine in engines]
+    weights = [fingerprint(Path(folder), backend.ops.weights) for folder in load.folders]
+    return wire.Loaded(backend.description, backend.path, slots, weights, no_gpu), engines
+
+
+def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
+    """Also runs it, so that nothing is left to compile when the first request comes."""
+    folder = Path(load.folders[index])
+    pool_bytes, *cache = (budget // len(load.folders) for budget in (load.pool_bytes, *load.cache))
+    engine = start_engine(folder, backend, pool_bytes, load.slots, Budgets(*cache))
+    engine.runner.end_at(load.ends[index])
+    engine.grammars = Grammars(folder, engine.config)
+    if backend.path == "cpu":
+        engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))
+    else:
+        check_engine(engine, folder)
+    return engine

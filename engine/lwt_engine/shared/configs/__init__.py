@@ -1,0 +1,1 @@
+"""A model folder's `config.json`, for each family."""

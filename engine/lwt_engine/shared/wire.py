@@ -1,0 +1,127 @@
+"""Frames between the server and the engine's process: a length, then MessagePack."""
+
+import socket
+import struct
+
+import msgspec
+from msgspec import Struct
+
+from lwt_engine.messages import Request, Update
+from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, Weights
+
+LENGTH = struct.Struct("<I")
+
+
+class Load(Struct, tag=True):
+    """The first command. Models are then known by their place in `folders`."""
+
+    folders: list[str]
+    ends: list[list[int]]
+    """The tokens that end each model's replies."""
+    device: Device
+    pool_bytes: int
+    slots: int | None
+    threads: int | None
+    cache: Budgets = NO_SNAPSHOTS
+    weights: Weights = "float16"
+    path: ComputePath = "cpu"
+    """With `device` "auto", a machine that has no GPU takes the CPU whatever this is."""
+
+
+class Submit(Struct, tag=True):
+    model: int
+    requests: list[Request]
+    traced: bool = False
+
+
+class Abort(Struct, tag=True):
+    ids: list[int]
+
+
+class Keep(Struct, tag=True):
+    """The snapshots that a holder's next turn starts from."""
+
+    holder: str
+    names: list[bytes]
+
+
+class Forget(Struct, tag=True):
+    """Drop the snapshots that only this holder holds."""
+
+    holder: str
+
+
+class Fetch(Struct, tag=True):
+    """Sent on a socket of its own. The answer is a frame of the state's bytes, or an empty one."""
+
+    model: int
+    name: bytes
+
+
+class Loaded(Struct, tag=True):
+    device: str
+    path: ComputePath
+    slots: list[int]
+    weights: list[str]
+    """Each model's fingerprint."""
+    no_gpu: str | None
+    """Why "auto" found none."""
+
+    @property
+    def summary(self) -> str:
+        device = self.device if self.path == "cpu" else f"{self.device}, {self.path} path"
+        return f"{device}, {' + '.join(map(str, self.slots))} slots"
+
+
+class LoadFailed(Struct, tag=True):
+    """No other path would help."""
+
+    message: str
+
+
+class Advice(Struct, tag=True):
+    """A host's known faults, sent before the first launch because they may crash it."""
+
+    remedies: list[str]
+
+
+class PathFailed(Struct, tag=True):
+    reason: str
+
+
+class Stepped(Struct, tag=True):
+    """All streams' updates from a step or a few, and the load that remains."""
+
+    updates: list[Update]
+    running: int
+    waiting: int
+    cached: Budgets
+    batch_sizes: list[int]
+
+
+Command = Load | Submit | Abort | Keep | Forget | Fetch
+Report = Advice | Loaded | LoadFailed | PathFailed | Stepped
+
+decode_command = msgspec.msgpack.Decoder[Command](Command).decode
+decode_report = msgspec.msgpack.Decoder[Report](Report).decode
+
+
+def frame(message: Command | Report) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return LENGTH.pack(len(body)) + body
+
+
+def receive(connection: socket.socket) -> bytearray:
+    """Wait for a frame, and return its body."""
+    (length,) = LENGTH.unpack(_read(connection, LENGTH.size))
+    return _read(connection, length)
+
+
+def _read(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    unfilled = memoryview(data)
+    while unfilled:
+        if not (count := connection.recv_into(unfilled, 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        unfilled = unfilled[count:]
+    return data

@@ -1,0 +1,1 @@
+"""One step: choose its tokens, run the model on them, and sample."""

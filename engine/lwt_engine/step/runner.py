@@ -1,0 +1,127 @@
+"""Runs a step's chunks through the model, in buffers that are allocated once."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lwt_engine.messages import Sampling
+from lwt_engine.models.base import AnyModel
+from lwt_engine.ops.interface import Packing
+from lwt_engine.step.inputs import StepInputs
+from lwt_engine.step.sampler import Sampler
+from lwt_engine.step.scheduler import Chunk
+
+MOST_SCORED_ROWS = 256
+_NO_DRAW = -1.0
+
+
+class Runner:
+    logits: Tensor
+    """After each chunk of the last step."""
+
+    def __init__(self, model: AnyModel, slots: int, most_tokens: int, most_draws: int) -> None:
+        self._model, ops = model, model.ops
+        # A sequence that has ended between two host syncs runs on in this extra slot.
+        self._scratch = slots
+        self.sampler = Sampler(slots + 1, model.config.vocab_size, ops.device)
+        # Left untouched, so that on a CPU a slot costs no memory until it is first used.
+        self.pool = torch.empty(slots + 1, *model.config.state_shape, device=ops.device)
+        self.pool[self._scratch].zero_()
+        self.sampler.reset(self._scratch, Sampling())
+        self._inputs = StepInputs(slots, most_tokens, most_draws, ops.device)
+        most_scored = min(most_tokens, MOST_SCORED_ROWS)
+        self._scored_rows = torch.zeros(most_scored, dtype=torch.int64, device=ops.device)
+        self.end_at([model.config.eos_token_id])
+        self.decode = ops.prepare((self._decode, slots))
+        self.mixed = ops.prepare((self._read, most_tokens), (self._choose, slots))
+        self.rescore = ops.prepare((self._project, most_scored))
+
+    def end_at(self, tokens: list[int]) -> None:
+        """A chat model may have several tokens that end a reply."""
+        self.ends = frozenset(tokens)
+        self._is_end = torch.zeros_like(self.sampler.state.allowed[0])
+        self._is_end[tokens] = True
+
+    def run(self, chunks: list[Chunk], steps: int = 1) -> list[list[int]]:
+        """Advance the states; for each step, a token for each chunk, of use where it wants one.
+
+        Only replies take several steps. One that draws its last token leaves its state as it is.
+        """
+        rows = len(chunks)
+        self._stage(chunks, steps)
+        if all(chunk.sequence.generated for chunk in chunks):
+            self.decode(rows)
+            self.logits, chosen = self._decoded
+        else:
+            self.mixed(self._starts[-1], rows)
+            self.logits, chosen = self._chosen
+        if steps == 1:
+            return [chosen[:rows].tolist()]
+        return self._run_ahead(chunks, steps).tolist()
+
+    def logits_within(self, chunk_index: int, first: int, count: int) -> Tensor:
+        """The logits after each of `count` tokens of a prompt's chunk in the last step."""
+        start = self._starts[chunk_index] + first
+        torch.arange(start, start + count, out=self._scored_rows[:count])
+        self.rescore(count)
+        return self._scored_logits[:count]
+
+    def _stage(self, chunks: list[Chunk], steps: int) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        for sequence, length in chunks:
+            tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
+            positions += range(first := sequence.position, first + length)
+        self._starts = [0, *accumulate(chunk.length for chunk in chunks)]
+        draws = [
+            self.sampler.draw(chunk.sequence.slot) if chunk.wants_token else _NO_DRAW
+            for chunk in chunks * steps
+        ]
+        slots = [chunk.sequence.slot for chunk in chunks]
+        slots_after_end = [
+            sequence.slot if sequence.request.sampling.ignore_eos else self._scratch
+            for sequence, _ in chunks
+        ]
+        self._inputs.upload(tokens, positions, self._starts, slots, draws, slots_after_end)
+
+    def _run_ahead(self, chunks: list[Chunk], steps: int) -> Tensor:
+        """Feed the step just launched into more, without waiting for the device."""
+        rows, inputs = len(chunks), self._inputs
+        tokens, slots = inputs.tokens[:rows], inputs.slots[:rows]
+        draws = inputs.draws[: steps * rows].view(steps, rows)
+        history = []
+        for step in range(1, steps):
+            history.append(chosen := self._decoded[1][:rows].clone())
+            # A row whose logits were not finite has failed, but must stay in bounds.
+            torch.clamp(chosen, 0, len(self._is_end) - 1, out=tokens)
+            torch.where(self._is_end[tokens], inputs.slots_after_end[:rows], slots, out=slots)
+            inputs.positions[:rows].add_(1)
+            draws[0].copy_(draws[step])
+            self.decode(rows)
+        return torch.stack([*history, self._decoded[1][:rows]])
+
+    def _decode(self, rows: int) -> None:
+        hidden = self._forward(rows, one_token_each=True)
+        self._decoded = self._sample(hidden)
+
+    def _read(self, rows: int) -> None:
+        self._hidden = self._forward(rows, one_token_each=False)
+
+    def _choose(self, rows: int) -> None:
+        last = self._model.ops.take_rows(self._hidden, self._inputs.last_rows[:rows])
+        self._chosen = self._sample(last)
+
+    def _project(self, rows: int) -> None:
+        hidden = self._model.ops.take_rows(self._hidden, self._scored_rows[:rows])
+        self._scored_logits = self._model.logits(hidden)
+
+    def _forward(self, rows: int, one_token_each: bool) -> Tensor:
+        inputs = self._inputs
+        packing = Packing(inputs.starts, inputs.slots, one_token_each, inputs.positions)
+        return self._model.forward(inputs.tokens[:rows], packing, self.pool)
+
+    def _sample(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        logits, rows = self._model.logits(hidden), len(hidden)
+        slots, draws = self._inputs.slots[:rows], self._inputs.draws[:rows]
+        return logits, self._model.ops.sample(logits, slots, draws, self.sampler.state)

@@ -1,0 +1,1 @@
+"""HTTP: who may call, the routes, and how replies go out."""

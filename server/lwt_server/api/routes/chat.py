@@ -1,0 +1,58 @@
+"""`POST /v1/chat/completions`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from lwt_server.api.choices import Json, ShownLogprobs, streamed_choices, whole_choices
+from lwt_server.api.transport import IdempotencyKey, JsonRoute, begin, or_events
+from lwt_server.generation.deltas import Delta
+from lwt_server.pipeline.chat import chat_job
+from lwt_server.pipeline.pipeline import Pipeline
+from lwt_server.schema import replies
+from lwt_server.schema.messages import ChatBody
+
+
+def router(pipeline: Pipeline) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+
+    @routes.post("/v1/chat/completions", responses=or_events(replies.ChatCompletion))
+    async def create_chat_completion(
+        body: ChatBody, request: Request, idempotency_key: IdempotencyKey = None
+    ) -> Response:
+        reply = await begin(pipeline, request, body, partial(chat_job, body), idempotency_key)
+        begun: dict[int, ShownLogprobs] = {}
+
+        def logprobs(delta: Delta) -> Json | None:
+            if delta.index not in begun:
+                begun[delta.index] = ShownLogprobs(reply.model.vocabulary)
+            if not body.logprobs:
+                return None
+            return {"content": begun[delta.index].take(delta), "refusal": None}
+
+        def whole(delta: Delta) -> Json:
+            return {
+                "index": delta.index,
+                "message": {"role": "assistant", "content": delta.text, "refusal": None},
+                "logprobs": logprobs(delta),
+                "finish_reason": delta.finish,
+            }
+
+        def pieces(delta: Delta) -> Iterator[Json]:
+            plain = {"index": delta.index, "logprobs": None, "finish_reason": None}
+            # Not before the first token, which clients would then time wrongly.
+            if delta.index not in begun:
+                yield plain | {"delta": {"role": "assistant", "content": ""}}
+            scored = logprobs(delta)
+            if delta.text:
+                yield plain | {"delta": {"content": delta.text}, "logprobs": scored}
+            if delta.finish:
+                yield plain | {"delta": {}, "finish_reason": delta.finish}
+
+        if body.stream:
+            head = "chatcmpl-", "chat.completion.chunk"
+            return streamed_choices(reply, body.stream_options, head, pieces)
+        return await whole_choices(reply, request, ("chatcmpl-", "chat.completion"), whole)
+
+    return routes

@@ -1,0 +1,197 @@
+"""`/v1/responses`, for text."""
+
+import itertools
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+
+from lwt_server.api.choices import Json, ShownLogprobs, logprobs_in, page
+from lwt_server.api.transport import (
+    EventStream,
+    JsonRoute,
+    Owner,
+    caller_of,
+    collect,
+    json_reply,
+    or_events,
+    to_json,
+    unless_gone,
+)
+from lwt_server.errors import ApiError
+from lwt_server.generation.deltas import Delta, Usage
+from lwt_server.generation.job import Reply
+from lwt_server.offload import offload
+from lwt_server.pipeline.responses import ID_PREFIX, Asked, Responses
+from lwt_server.schema import replies
+from lwt_server.schema.messages import ResponseBody
+from lwt_server.sessions.sessions import Sessions
+from lwt_server.text.vocabulary import Vocabulary
+
+
+def router(responses: Responses, sessions: Sessions) -> APIRouter:
+    routes = APIRouter(prefix="/v1/responses", route_class=JsonRoute)
+
+    @routes.post("", responses=or_events(replies.Response))
+    async def create_response(body: ResponseBody, request: Request) -> Response:
+        reply, asked = await unless_gone(request, responses.begin(await caller_of(request), body))
+        request.state.reply = reply
+        begun = _begun(reply.id, reply.created, asked)
+        if body.stream:
+            return _stream(reply, begun)
+        (delta,) = await collect(reply, request)
+        return await _whole(begun, delta, reply.usage, reply.model.vocabulary)
+
+    @routes.get("/{response_id}", responses={200: {"model": replies.Response}})
+    async def get_response(
+        response_id: str, owner: Owner, stream: Literal["false", "False"] = "false"
+    ) -> Response:
+        session, asked, reply = await responses.find(owner, response_id)
+        (delta,) = reply.deltas
+        vocabulary = sessions.model_of(session).vocabulary if delta.scored else None
+        return await _whole(_begun(reply.id, reply.created, asked), delta, reply.usage, vocabulary)
+
+    @routes.delete("/{response_id}", response_model=replies.Deleted)
+    async def delete_response(response_id: str, owner: Owner) -> Json:
+        await sessions.delete(owner, response_id, "response")
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    @routes.get("/{response_id}/input_items", response_model=replies.ItemPage)
+    async def list_input_items(
+        response_id: str,
+        owner: Owner,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        after: str | None = None,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Json:
+        _, asked, reply = await responses.find(owner, response_id)
+        items = {f"msg_{reply.id}_{i}": message for i, message in enumerate(asked.messages)}
+        ids = list(items)[:: -1 if order == "desc" else 1]
+        if after and after not in items:
+            raise ApiError(404, "This response has no such item.", "after")
+        first = ids.index(after) + 1 if after else 0
+        return page([_input_item(i, *items[i]) for i in ids[first : first + limit + 1]], limit)
+
+    return routes
+
+
+async def _whole(
+    begun: Json, delta: Delta, usage: Usage, vocabulary: Vocabulary | None
+) -> Response:
+    def encode() -> Response:
+        logprobs = ShownLogprobs(vocabulary).take(delta) if vocabulary else []
+        return json_reply(_ended(begun, _part(delta.text, logprobs), delta, usage))
+
+    return await offload(encode, logprobs_in([delta]))
+
+
+def _stream(reply: Reply, begun: Json) -> Response:
+    numbers, item = itertools.count(), _message(begun, "in_progress", [])
+    place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+
+    def event(kind: str, **fields: object) -> str:
+        kind = kind if kind == "error" else f"response.{kind}"
+        payload = {"type": kind, "sequence_number": next(numbers)} | fields
+        return f"event: {kind}\ndata: {to_json(payload)}\n\n"
+
+    # Four closing events repeat all the logprobs, so they are encoded once and put in for this.
+    marker = uuid.uuid4().hex
+
+    async def events() -> AsyncIterator[str]:
+        yield (
+            event("created", response=begun)
+            + event("in_progress", response=begun)
+            + event("output_item.added", output_index=0, item=item)
+            + event("content_part.added", **place, part=_part("", []))
+        )
+        shown, texts, logprobs = ShownLogprobs(reply.model.vocabulary), [], []
+        async for deltas in reply.stream():
+            batch = ""
+            for delta in deltas:
+                texts.append(delta.text)
+                if scored := shown.take(delta):
+                    logprobs.append(to_json(scored)[1:-1])
+                if delta.text:
+                    batch += event("output_text.delta", **place, delta=delta.text, logprobs=scored)
+            yield batch
+        part = _part("".join(texts), [marker])
+        ended = _ended(begun, part, delta, reply.usage)
+        for closing in (
+            event("output_text.done", **place, text=part["text"], logprobs=[marker]),
+            event("content_part.done", **place, part=part),
+            event("output_item.done", output_index=0, item=ended["output"][0]),
+            event(ended["status"], response=ended),
+        ):
+            yield closing.replace(to_json(marker), ",".join(logprobs))
+
+    def error_events(error: ApiError) -> str:
+        cause = {"code": "server_error", "message": str(error)}
+        failed = event("failed", response=begun | {"status": "failed", "error": cause})
+        return failed + event("error", **error_fields(error))
+
+    return EventStream(reply, events(), error_events)
+
+
+def error_fields(error: ApiError) -> Json:
+    """The flat form is the specification's, and the nested one is what makes the SDKs raise."""
+    return {"code": error.code, "message": str(error), "param": error.param, **error.envelope()}
+
+
+def _begun(reply_id: str, created: int, asked: Asked) -> Json:
+    return asked.repeated | {
+        "id": ID_PREFIX + reply_id,
+        "object": "response",
+        "created_at": created,
+        "status": "in_progress",
+        "output": [],
+        "error": None,
+        "incomplete_details": None,
+        "tools": [],
+        "parallel_tool_calls": False,
+        "truncation": "disabled",
+        "usage": None,
+    }
+
+
+def _ended(begun: Json, part: Json, last: Delta, usage: Usage) -> Json:
+    is_cut = last.finish == "length"
+    status = "incomplete" if is_cut else "completed"
+    return begun | {
+        "status": status,
+        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+        "output": [_message(begun, status, [part])],
+        "usage": {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        },
+    }
+
+
+def _message(begun: Json, status: str, content: list[Json]) -> Json:
+    item_id = "msg_" + begun["id"].removeprefix(ID_PREFIX)
+    return {
+        "type": "message",
+        "id": item_id,
+        "role": "assistant",
+        "status": status,
+        "content": content,
+    }
+
+
+def _part(text: str, logprobs: list[Json] | list[str]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def _input_item(item_id: str, role: str, text: str) -> Json:
+    part = _part(text, []) if role == "assistant" else {"type": "input_text", "text": text}
+    return {
+        "type": "message",
+        "id": item_id,
+        "role": role,
+        "status": "completed",
+        "content": [part],
+    }

@@ -1,0 +1,68 @@
+"""The models, `/health` and `/metrics`."""
+
+import prometheus_client
+from fastapi import APIRouter, Response
+
+from lwt_server import metrics
+from lwt_server.api.choices import Json
+from lwt_server.api.transport import json_reply
+from lwt_server.catalog.catalog import Catalog, ServedModel
+from lwt_server.schema import replies
+from lwt_server.sessions.sessions import Sessions
+
+
+def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
+    routes, engine = APIRouter(), sessions.engine
+
+    async def snapshot_bytes() -> dict[str, int | None]:
+        return {**engine.cached._asdict(), "disk": await sessions.stored_bytes()}
+
+    @routes.get(
+        "/health",
+        responses={status: {"model": replies.Health} for status in (200, 503)},
+        openapi_extra={"security": []},
+    )
+    async def health() -> Response:
+        held, loaded = await snapshot_bytes(), engine.loaded
+        report = {
+            "status": engine.status,
+            "device": loaded and loaded.device,
+            "path": loaded and loaded.path,
+            "fallbacks": engine.launcher.fallbacks,
+            "slots": loaded and dict(zip(catalog.models, loaded.slots, strict=True)),
+            "running": engine.running,
+            "waiting": engine.waiting + engine.held_back,
+            "snapshot_bytes": held,
+        }
+        return json_reply(report, 200 if engine.status == "ok" else 503)
+
+    @routes.get(
+        "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
+    )
+    async def prometheus_metrics() -> Response:
+        metrics.RUNNING.set(engine.running)
+        metrics.WAITING.set(engine.waiting + engine.held_back)
+        for tier, size in (await snapshot_bytes()).items():
+            metrics.SNAPSHOT_BYTES.labels(tier).set(float("nan") if size is None else size)
+        text = prometheus_client.generate_latest()
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/v1/models", response_model=replies.Models)
+    async def list_models() -> Json:
+        return {"object": "list", "data": [_describe(model) for model in catalog.models.values()]}
+
+    @routes.get("/v1/models/{model:path}", response_model=replies.Model | replies.Models)
+    async def get_model(model: str) -> Json:
+        return _describe(catalog.find(model)) if model else await list_models()
+
+    return routes
+
+
+def _describe(model: ServedModel) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "lwt-server",
+        "root": model.name,
+    }

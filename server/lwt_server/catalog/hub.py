@@ -1,0 +1,79 @@
+"""Fetches what is needed of a Hugging Face repository, the small files first."""
+
+import logging
+from pathlib import Path
+
+import huggingface_hub
+
+from lwt_engine.errors import ModelError
+from lwt_engine.shared.configs.read import read_config
+from lwt_engine.shared.files import SHARD_INDEX, WEIGHTS_FILE, weight_files
+from lwt_server.catalog.lwt import bare_files
+from lwt_server.text.tokenizer_config import CONVENTION_FILES
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER = "tokenizer.json"
+_PATIENCE_SECONDS = 15
+
+
+def download(repository: str, absence: str) -> Path:
+    """`absence` says that there is nothing by this name here, which may be the real fault."""
+    try:
+        listing = huggingface_hub.HfApi().model_info(repository, timeout=_PATIENCE_SECONDS)
+    except Exception as error:  # those of its HTTP client come through as they are
+        cached = huggingface_hub.try_to_load_from_cache(repository, _TOKENIZER)
+        if not isinstance(cached, str):
+            raise ModelError(f"{absence}, and Hugging Face {_explain(error)}.") from error
+        logger.info("Using the cached %s: Hugging Face %s.", repository, _explain(error))
+        return Path(cached).parent
+    return _fetch_model(repository, {file.rfilename for file in listing.siblings or ()})
+
+
+def _fetch_model(repository: str, names: set[str]) -> Path:
+    if "config.json" in names:
+        folder = _fetch(repository, "config.json")
+        try:
+            read_config(folder)
+        except ModelError as error:
+            raise ModelError(str(error).replace(str(folder), repository)) from error
+        weights = [name for name in (WEIGHTS_FILE, SHARD_INDEX) if name in names][:1]
+        if not weights:
+            raise ModelError(f"{repository} has no {WEIGHTS_FILE}, and a pickle is never loaded.")
+    else:
+        weights = [name for name in bare_files(names) if "lwt" in (repository + name).lower()]
+        if not weights:
+            raise ModelError(f"{repository} has neither a config.json nor LWT safetensors files.")
+    if _TOKENIZER not in names:
+        raise ModelError(f"{repository} has no {_TOKENIZER}.")
+    if weights == [SHARD_INDEX]:
+        weights = [path.name for path in weight_files(_fetch(repository, SHARD_INDEX))]
+    for name in (*sorted(names & CONVENTION_FILES), *weights):
+        _fetch(repository, name)
+    # Last, so that a cache that has it is whole.
+    return _fetch(repository, _TOKENIZER)
+
+
+def _fetch(repository: str, name: str) -> Path:
+    """Returns the folder that the file is now in."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, name)).parent
+    except Exception as error:  # as above
+        message = f"Cannot download {name} of {repository}: Hugging Face {_explain(error)}."
+        raise ModelError(message) from error
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "lets in only those who have accepted its terms and set HF_TOKEN"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return "has no such model (a private one needs HF_TOKEN)"
+        case errors.OfflineModeIsEnabled():
+            return "is not asked while HF_HUB_OFFLINE is set"
+        case errors.HfHubHTTPError():
+            return f"answered with status {error.response.status_code}"
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return f"could not be used ({cause})"

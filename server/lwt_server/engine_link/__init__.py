@@ -1,0 +1,1 @@
+"""Starts the engine's process, and talks to it."""

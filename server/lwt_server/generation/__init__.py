@@ -1,0 +1,1 @@
+"""A job goes to the engine, and its tokens come back as deltas of text."""

@@ -1,1 +1,0 @@
-"""From what a user names to folders that the engine can load."""

@@ -1,0 +1,1 @@
+"""The database of sessions, responses and snapshots. All SQL is here."""

@@ -1,0 +1,89 @@
+"""What the store holds. `Resume` and `StoredReply`, as MessagePack, are part of its format."""
+
+import time
+import uuid
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from lwt_engine.shared import chain
+from lwt_server.generation.deltas import Delta, Usage
+
+Kind = Literal["session", "response"]
+
+RESPONSE_LIFETIME = 30 * 24 * 3600
+
+
+def new_key() -> str:
+    """Keys sort in the order that they were made."""
+    return f"{time.time_ns():016x}{uuid.uuid4().hex[-15:]}"
+
+
+def now() -> int:
+    return int(time.time())
+
+
+class Point(Struct, frozen=True):
+    """The name of the state that has read the first `length` tokens of a log."""
+
+    length: int
+    name: bytes
+
+
+class Resume(Struct, frozen=True):
+    """All that a turn needs while the engine has a snapshot, so that it never reads the log."""
+
+    points: list[Point]
+    """The latest first."""
+    tail: bytes = b""
+    """The packed tokens after the last of `points`."""
+
+    def tokens_after(self, point: Point) -> bytes:
+        return self.tail[(point.length - self.points[-1].length) * chain.TOKEN_BYTES :]
+
+
+class Session(Struct, frozen=True, kw_only=True):
+    key: str = field(default_factory=new_key)
+    """Unlike `id`, never used again after a deletion."""
+    owner: str
+    kind: Kind = "session"
+    id: str
+    model: str
+    tokenizer: str
+    seed: bytes
+    head: str | None = None
+    turn: int = 0
+    length: int = 0
+    resume: Resume
+    created_at: int = field(default_factory=now)
+    updated_at: int = field(default_factory=now)
+
+    def after_turn(self, packed_tokens: bytes, resume: Resume) -> "Session":
+        length = self.length + len(packed_tokens) // chain.TOKEN_BYTES
+        return replace(
+            self, head=new_key(), turn=self.turn + 1, length=length, resume=resume, updated_at=now()
+        )
+
+
+class Snapshot(Struct, frozen=True):
+    point: Point
+    weights: str
+    state: bytes | bytearray
+
+
+class Idempotency(NamedTuple):
+    key: str
+    request: bytes
+    """A digest of what was asked."""
+
+
+class StoredReply(Struct, frozen=True):
+    """What a repeated `Idempotency-Key` is answered with."""
+
+    request: bytes
+    """A digest of the request that it answered, or for a response what was asked."""
+    id: str
+    created: int
+    deltas: list[Delta]
+    usage: Usage

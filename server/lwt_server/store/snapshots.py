@@ -1,0 +1,61 @@
+"""Queries on the snapshots in the store. Losing one costs time, and never data."""
+
+import time
+import zlib
+
+import msgspec
+from sqlalchemy import CTE, ColumnElement, Connection, exists, func, select
+
+from lwt_server.store import log
+from lwt_server.store.records import Point, Session, Snapshot
+from lwt_server.store.tables import snapshots
+
+
+def latest(connection: Connection, session: Session, weights: str) -> Snapshot | None:
+    """The session's last one, if it is whole and was made by these weights."""
+    way = log.ancestry(session.head)
+    keys = select(log.climb(way, _has_none(way)).c.key)
+    query = select(snapshots).where(snapshots.c.turn.in_(keys), snapshots.c.weights == weights)
+    if (row := connection.execute(query).first()) is None:
+        return None
+    snapshot = Snapshot(Point(row.length, row.name), row.weights, row.state)
+    return (
+        snapshot if isinstance(row.state, bytes) and _checksum(snapshot) == row.checksum else None
+    )
+
+
+def put(connection: Connection, turn: str, snapshot: Snapshot, budget: int) -> None:
+    """In place of the one before it, unless a fork needs that."""
+    size = len(snapshot.state)
+    if size > budget or not log.has_turn(connection, turn):
+        return
+    way = log.ancestry(turn)
+    superseded = select(log.climb(way, _has_none(way), log.leads_only_to_child(way)).c.key)
+    connection.execute(snapshots.delete().where(snapshots.c.turn.in_(superseded)))
+    while drop_oldest(connection, budget - size):
+        pass
+    row = {"turn": turn, "weights": snapshot.weights, "state": snapshot.state, "size": size}
+    row |= {"saved_at": time.time_ns(), "checksum": _checksum(snapshot)}
+    connection.execute(snapshots.insert(), row | msgspec.structs.asdict(snapshot.point))
+
+
+def drop_oldest(connection: Connection, budget: int) -> bool:
+    """One, if they exceed the budget: overwriting it takes as much room in the write-ahead log."""
+    if total_bytes(connection) <= budget:
+        return False
+    oldest = select(func.min(snapshots.c.saved_at)).scalar_subquery()
+    connection.execute(snapshots.delete().where(snapshots.c.saved_at == oldest))
+    return True
+
+
+def total_bytes(connection: Connection) -> int:
+    return int(connection.scalar(select(func.sum(snapshots.c.size))) or 0)
+
+
+def _has_none(way: CTE) -> ColumnElement[bool]:
+    other = snapshots.alias()
+    return ~exists().where(other.c.turn == way.c.key)
+
+
+def _checksum(snapshot: Snapshot) -> int:
+    return zlib.crc32(snapshot.state, zlib.crc32(msgspec.msgpack.encode(snapshot.point)))

@@ -1,0 +1,183 @@
+"""Between text, token ids and bytes."""
+
+import copy
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from hashlib import sha256
+from itertools import groupby, takewhile
+from pathlib import Path
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from lwt_engine.errors import ModelError
+from lwt_engine.shared.files import read_text
+from lwt_server import limits
+from lwt_server.errors import ApiError
+from lwt_server.text.long_texts import encode_in_pieces
+from lwt_server.text.token_bytes import BYTE_TOKEN, kind_of, spellings_of
+from lwt_server.text.tokenizer_config import NO_CONVENTIONS, Conventions
+
+# Unicode's noncharacters, which no vocabulary has a word for.
+_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+_ESCAPE = "".join(secrets.choice(_NONCHARACTERS) for _ in range(12))
+_ANCHOR = "\ufffe"
+
+
+class Vocabulary:
+    def __init__(
+        self, path: Path, size: int, eos: int, conventions: Conventions = NO_CONVENTIONS
+    ) -> None:
+        """`size` is the model's, and may exceed the tokenizer's."""
+        tokenizer = read_tokenizer(path)
+        if (kind := kind_of(tokenizer)) is None:
+            raise ModelError(f"{path} is not a byte-level tokenizer, nor one with byte fallback.")
+        if max(tokenizer.get_vocab().values(), default=0) >= size:
+            raise ModelError(f"{path} has more tokens than the model's vocab_size of {size}.")
+        named_end = tokenizer.token_to_id(conventions.named_tokens.get("eos_token", ""))
+        self.ends = conventions.end_ids | {eos, eos if named_end is None else named_end}
+        """Each of these ends a reply."""
+        named = (*conventions.named_tokens.values(), *conventions.other_special_tokens)
+        _make_special(tokenizer, self.ends, named)
+        self._raw, self._literal = tokenizer, copy.copy(tokenizer)
+        self._literal.encode_special_tokens = True
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = {token: details for token, details in added.items() if details.special}
+        self.opening = _opening(tokenizer) if conventions.may_open_texts else []
+        """The tokens that go before a text."""
+
+        self.spellings = spellings_of(tokenizer, kind, size)
+        """Each token's bytes, special tokens spelled out."""
+        self.fingerprint = sha256(msgspec.msgpack.encode(self.spellings)).hexdigest()
+        """Equal where the same ids mean the same text. Stores and exports hold it."""
+        self.reply_bytes = list(self.spellings)
+        """What each token adds to a reply: nothing, if it is special."""
+        for token in [*self.ends, *self._special]:
+            self.reply_bytes[token] = b""
+        self.labels = [_label(token, spelling) for token, spelling in enumerate(self.spellings)]
+        """Names for logprobs. Tokens that are not whole text get one that cannot collide."""
+
+        self.added_space = b""
+        """What the tokenizer puts before a text's first word."""
+        self._alphabet: frozenset[str] | None = None
+        if kind == "characters":
+            self._alphabet = frozenset(text for text in tokenizer.get_vocab() if len(text) == 1)
+        elif kind == "sentencepiece":
+            self.added_space = self.spell(self.encode("a", False)).removesuffix(b"a")
+            uses = Counter(self.spellings)
+            for text, token in tokenizer.get_vocab().items():
+                if BYTE_TOKEN.fullmatch(text) and uses[self.spellings[token]] > 1:
+                    self.labels[token] = _byte_label(self.spellings[token])
+
+    def encode(self, text: str, special_tokens: bool, continues: bool = False) -> list[int]:
+        """Adds no `opening`. Without `special_tokens`, the text of one stays text."""
+        return self._encode(self._raw if special_tokens else self._literal, text, continues)
+
+    def escape(self, text: str) -> str:
+        """Break up the text of each special token, so that `encode_escaped` leaves it as text."""
+        return self._special_starts.sub(rf"\g<0>{_ESCAPE}", text) if self._special else text
+
+    def encode_escaped(self, text: str, continues: bool) -> list[int]:
+        return self._encode(self._unescaping, text, continues)
+
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.spellings.__getitem__, tokens))
+
+    def after(self, start: list[int], tokens: list[int]) -> list[int] | None:
+        """What follows in `tokens` after the text of `start`, however that was tokenized."""
+        text, covered = self.spell(start), 0
+        for count, token in enumerate(tokens):
+            if covered >= len(text):
+                return tokens[count:] if self.spell(tokens[:count]) == text else None
+            covered += len(self.spellings[token])
+        return None
+
+    def _encode(self, tokenizer: Tokenizer, text: str, continues: bool) -> list[int]:
+        self._check_alphabet(text, has_special_tokens=tokenizer is not self._literal)
+        # In the middle of a text no space may be added, so a character that joins none takes it.
+        anchor = _ANCHOR if continues and self.added_space else ""
+        tokens: list[int] = []
+        for piece in encode_in_pieces(tokenizer, anchor + text):
+            tokens += piece
+            limits.check_prompt(len(tokens))
+        return tokens[len(self.encode(anchor, False)) :] if anchor else tokens
+
+    def _check_alphabet(self, text: str, has_special_tokens: bool) -> None:
+        """The tokenizer would drop what it does not know."""
+        if self._alphabet is None:
+            return
+        for details in self._special.values() if has_special_tokens else ():
+            text = text.replace(details.content, "")
+        text = text.replace(_ESCAPE, "")
+        if unknown := set(text) - self._alphabet:
+            known = "".join(sorted(self._alphabet))
+            shown = repr(known) if len(known) <= 128 else f"{len(known)} characters"
+            code = f"U+{ord(next(filter(unknown.__contains__, text))):04X}"
+            message = f"The text holds {code}, which is outside this model's alphabet of {shown}."
+            raise ApiError(400, message, "prompt", "unknown_character")
+
+    @cached_property
+    def _special_starts(self) -> re.Pattern[str]:
+        texts = sorted(details.content for details in self._special.values())
+        return re.compile(
+            "|".join(
+                f"{re.escape(first)}(?={'|'.join(re.escape(text[1:]) for text in group)})"
+                for first, group in groupby(texts, lambda text: text[0])
+            )
+        )
+
+    @cached_property
+    def _unescaping(self) -> Tokenizer:
+        """It finds special tokens before it normalizes, and only then drops the escapes."""
+        tokenizer = copy.copy(self._raw)
+        steps = [normalizers.Replace(_ESCAPE, ""), *filter(None, [tokenizer.normalizer])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.add_special_tokens(
+            [
+                AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True)
+                for token in self._special.values()
+            ]
+        )
+        return tokenizer
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(f"{path} is cut short or is not a tokenizer: {error}.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _make_special(tokenizer: Tokenizer, ends: Iterable[int], texts: Iterable[str]) -> None:
+    added = tokenizer.get_added_tokens_decoder()
+    markers = [added[token] for token in ends if token in added]
+    for text in texts:
+        if (token := tokenizer.token_to_id(text)) is not None:
+            markers.append(added.get(token) or AddedToken(text, normalized=False))
+    for marker in markers:
+        marker.special = True
+    tokenizer.add_special_tokens(markers)
+
+
+def _opening(tokenizer: Tokenizer) -> list[int]:
+    encoding = tokenizer.encode("a")
+    marked = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+    return [token for token, _ in takewhile(lambda pair: pair[1], marked)]
+
+
+def _label(token: int, spelling: bytes) -> str:
+    try:
+        return spelling.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return _byte_label(spelling)
+
+
+def _byte_label(spelling: bytes) -> str:
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

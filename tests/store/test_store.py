@@ -1,0 +1,189 @@
+"""The store's queries, with no server."""
+
+import asyncio
+import sys
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from sqlalchemy import select
+
+from lwt_engine.shared import chain
+from lwt_server.errors import ApiError
+from lwt_server.generation.deltas import Usage
+from lwt_server.store import log, snapshots, tables
+from lwt_server.store.database import Database
+from lwt_server.store.records import Point, Resume, Session, Snapshot, StoredReply, new_key, now
+
+DAY = 24 * 3600
+
+
+def empty(session_id, **fields):
+    fields = {"owner": "", "model": "m", "tokenizer": "t", "seed": b"s"} | fields
+    return Session(id=session_id, resume=Resume([]), **fields)
+
+
+@pytest.fixture(scope="module")
+def databases(tmp_path_factory, store_url):
+    """Two that share a store, as processes would."""
+    folder = tmp_path_factory.mktemp("store")
+    yield (pair := [Database(folder, store_url), Database(folder, store_url)])
+    for database in pair:
+        database.close()
+
+
+@pytest.fixture(scope="module")
+def connect(databases):
+    @contextmanager
+    def in_an_empty_store():
+        with databases[0].dialect.transaction("alone") as connection:
+            connection.execute(tables.sessions.delete())
+            connection.execute(tables.turns.delete())
+            yield connection
+            connection.rollback()
+
+    return in_an_empty_store
+
+
+actions = st.tuples(st.sampled_from(["turn", "turn", "save", "fork", "delete"]), st.integers(0, 9))
+
+
+@given(st.lists(actions, max_size=40))
+def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
+    with connect() as connection:
+        live = []
+        for number, (action, choice) in enumerate(steps):
+            if not live:
+                live.append((empty(new_key()), [], None))
+                log.create(connection, live[0][0])
+            session, tokens, saved = live.pop(choice % len(live))
+            if action == "delete":
+                log.delete(connection, session)
+                continue
+            if action == "turn":
+                new = chain.pack([number] * 2)
+                log.append(connection, session, session := session.after_turn(new, Resume([])), new)
+                tokens = [*tokens, number, number]
+            elif action == "fork":
+                live.append((replace(session, key=new_key(), id=new_key()), tokens, saved))
+                log.create(connection, live[-1][0])
+            elif session.head:
+                snapshot = Snapshot(Point(saved := session.length, b"name"), "w", b"state")
+                snapshots.put(connection, session.head, snapshot, budget=1000)
+            live.append((session, tokens, saved))
+
+        for session, tokens, saved in live:
+            assert log.find(connection, "", session.id) == session
+            for start in {0, len(tokens) // 2, len(tokens)}:
+                assert chain.unpack(log.tokens_from(connection, session, start)) == tokens[start:]
+            if saved:
+                assert snapshots.latest(connection, session, "w").point.length >= saved
+        kept = chain.unpack(b"".join(connection.scalars(select(tables.turns.c.tokens))))
+        assert set(kept) == {token for _, tokens, _ in live for token in tokens}
+
+
+def test_a_session_keeps_one_snapshot_and_the_oldest_give_way(connect):
+    with connect() as connection:
+        sessions = [empty(name) for name in "abc"]
+        for session in sessions:
+            log.create(connection, session)
+        for index in (0, 0, 0, 1, 0, 2):
+            before, tokens = sessions[index], chain.pack([1])
+            sessions[index] = after = before.after_turn(tokens, Resume([]))
+            log.append(connection, before, after, tokens)
+            snapshot = Snapshot(Point(after.length, b"name"), "w", bytes(10))
+            snapshots.put(connection, after.head, snapshot, budget=25)
+        have = [snapshots.latest(connection, session, "w") for session in sessions]
+        assert [snapshot and snapshot.point.length for snapshot in have] == [4, None, 1]
+
+
+def test_only_responses_expire_and_owners_are_apart(connect):
+    with connect() as connection:
+        for name, kind, age in (
+            ("a", "session", 999),
+            ("b", "response", 29),
+            ("c", "response", 31),
+        ):
+            log.create(connection, empty(name, kind=kind, created_at=now() - age * DAY))
+        log.create(connection, theirs := empty("a", owner="other"))
+        assert [session.id for session in log.expired(connection, 1 << 30, 9)] == ["c"]
+        assert log.find(connection, "", "b", "response").id == "b"
+        with pytest.raises(ApiError, match="No such response"):
+            log.find(connection, "", "c", "response")
+        assert log.page(connection, "other", None, False, 9) == [theirs]
+        assert [session.id for session in log.page(connection, "", None, False, 9)] == ["a"]
+
+
+def test_the_oldest_responses_give_way_to_a_budget_of_any_size(connect):
+    reply = StoredReply(b"", "id", 0, [], Usage(0, 0, 0))
+    with connect() as connection:
+        for name in "abc":
+            log.create(connection, before := empty(name, kind="response"))
+            log.append(connection, before, after := before.after_turn(b"aaaa", Resume([])), b"aaaa")
+            log.add_reply(connection, after, "", reply)
+        for budget, names in (0, "abc"), (3 * log.RESPONSE_OVERHEAD, "a"), (sys.maxsize, ""):
+            assert {session.id for session in log.expired(connection, budget, 9)} == set(names)
+
+
+def test_ids_sort_by_code_and_any_text_can_be_looked_up(connect):
+    ids = ["B", "_c", "a", "a-b", "a.a", "aa"]
+    with connect() as connection:
+        for session_id in reversed(ids):
+            log.create(connection, empty(session_id))
+        assert [session.id for session in log.page(connection, "", None, False, 9)] == ids
+        assert [session.id for session in log.page(connection, "", "a\0", False, 9)] == ids[3:]
+        with pytest.raises(ApiError, match="No such session"):
+            log.find(connection, "", "a\0")
+
+
+def race(*writes):
+    """Each one's error code, or None."""
+
+    async def run():
+        return await asyncio.gather(*writes, return_exceptions=True)
+
+    return [result and result.code for result in asyncio.run(run())]
+
+
+def with_a_turn(database):
+    before = empty(new_key())
+    after = before.after_turn(b"aaaa", Resume([]))
+    assert race(database.write(log.create, before)) == [None]
+    assert race(database.write(log.append, before, after, b"aaaa")) == [None]
+    return after
+
+
+def test_two_processes_cannot_both_commit_a_turn_or_take_an_id(databases):
+    for _ in range(20):
+        session, name = with_a_turn(databases[0]), new_key()
+        turns = (
+            database.write(log.append, session, session.after_turn(b"bbbb", Resume([])), b"bbbb")
+            for database in databases
+        )
+        assert set(race(*turns)) == {None, "session_busy"}
+        creations = (database.write(log.create, empty(name)) for database in databases)
+        assert set(race(*creations)) == {None, "session_exists"}
+
+
+def test_forks_and_deletions_that_race_neither_lose_nor_leave_a_turn(databases):
+    first, second = databases
+
+    def fork(connection, parent, name):
+        log.create(connection, replace(log.find(connection, "", parent.id), key=name, id=name))
+
+    for _ in range(20):
+        parent, early, late = with_a_turn(first), new_key(), new_key()
+        race(first.write(fork, parent, early))
+        family = [parent, replace(parent, key=early)]
+        *deleted, forked = race(
+            *(
+                database.write_alone(log.delete, s)
+                for database, s in zip(databases, family, strict=True)
+            ),
+            second.write(fork, parent, late),
+        )
+        assert deleted == [None, None]
+        assert forked in (None, "session_not_found")
+        assert asyncio.run(first.read(log.has_turn, parent.head)) == (forked is None)
