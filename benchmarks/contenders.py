@@ -18,7 +18,7 @@ import psutil
 from benchmarks.launch import running_server
 from benchmarks.load import Stream, run_all, seconds_for, seconds_to_first_token
 from benchmarks.worker import PEER, PLAIN, SLOTS
-from lwt_engine.shared.settings import Weights
+from lwt_engine.shared.settings import WeightFormat
 from lwt_server.engine_link.process import engine_environment
 
 PROMPT_TOKENS = 16
@@ -97,7 +97,7 @@ Contender = OverHttp | Worker
 
 
 @contextmanager
-def worker(kind: str, path: Path = Path(), weights: Weights = "float16") -> Iterator[Worker]:
+def worker(kind: str, path: Path = Path(), weights: WeightFormat = "float16") -> Iterator[Worker]:
     command = [sys.executable, "-m", "benchmarks.worker", kind, str(path), weights]
     # The others keep OpenMP's default of spinning, which suits them best.
     variables = os.environ | _HUGE_PAGES if kind in (PEER, PLAIN) else engine_environment()
@@ -112,7 +112,7 @@ def worker(kind: str, path: Path = Path(), weights: Weights = "float16") -> Iter
 
 
 @contextmanager
-def over_http(folder: Path, weights: Weights) -> Iterator[OverHttp]:
+def over_http(folder: Path, weights: WeightFormat) -> Iterator[OverHttp]:
     flags = "--device", "cpu", "--weights", weights, "--slots", str(SLOTS), "--pool-memory", "3GiB"
     with running_server(folder, *flags) as server:
         yield OverHttp(server.url, server.process.pid)

@@ -26,7 +26,7 @@ from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, sav
 from lwt_engine.ops.gpu.program import Launch, Program
 from lwt_engine.ops.interface import CPU
 from lwt_engine.shared.configs.base import ModelConfig
-from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, Weights
+from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, WeightFormat
 
 TARGETS = {
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
@@ -37,7 +37,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
 }
 _WIRED = replace(LWT_80M, layers=1, gate="channel", merge="sum", router_softmax="all")
-MODELS: dict[str, tuple[ModelConfig, Weights]] = {
+MODELS: dict[str, tuple[ModelConfig, WeightFormat]] = {
     "LWT-80M": (LWT_80M, "float16"),
     "LWT-80M in int8": (replace(LWT_80M, layers=1), "int8"),
     "another wiring": (replace(_WIRED, qk_map="silu", head_norm="each_bank"), "float16"),
@@ -45,7 +45,7 @@ MODELS: dict[str, tuple[ModelConfig, Weights]] = {
     "microgpt": (MICROGPT, "float16"),
 }
 NO_SPILLS_ON = "gfx1151"
-MOST_SHARED_BYTES = {"hip": 64 << 10, "cuda": 227 << 10}
+MAX_SHARED_BYTES = {"hip": 64 << 10, "cuda": 227 << 10}
 
 
 class Cost(NamedTuple):
@@ -71,7 +71,7 @@ class _AbsentGpu:
         return TARGETS[self.name]
 
 
-def _launches(folder: Path, weights: Weights) -> Iterator[Launch]:
+def _launches(folder: Path, weights: WeightFormat) -> Iterator[Launch]:
     backend = gpu_backend(Gpu(CPU, "absent", "any"), "kernels", weights)
     # A pool over 2 GiB is addressed with other instructions.
     for pool_bytes in (DEFAULT_POOL_BYTES, 3 << 30):
@@ -122,7 +122,7 @@ def faults(target: str, costs: list[Cost]) -> Iterator[str]:
     for cost in costs:
         if cost.spilled_bytes and target == NO_SPILLS_ON:
             yield f"{cost.kernel} spills {cost.spilled_bytes} bytes on {target}."
-        if cost.shared_bytes > MOST_SHARED_BYTES[TARGETS[target].backend]:
+        if cost.shared_bytes > MAX_SHARED_BYTES[TARGETS[target].backend]:
             yield f"{cost.kernel} needs more shared memory than {target} has."
 
 

@@ -16,7 +16,7 @@ from lwt_engine.diagnostics.timing import new_prompt
 from lwt_engine.shared.configs.mamba2 import Mamba2Config
 from lwt_engine.shared.configs.read import read_config
 from lwt_engine.shared.files import WEIGHTS_FILE
-from lwt_engine.shared.settings import Weights
+from lwt_engine.shared.settings import WeightFormat
 
 _TYPES = {"float16": gguf.GGMLQuantizationType.F16, "int8": gguf.GGMLQuantizationType.Q8_0}
 _BATCH = 2048
@@ -43,7 +43,7 @@ def _tensors(folder: Path, config: Mamba2Config) -> Iterator[tuple[str, np.ndarr
             yield block + name, np.ascontiguousarray(tensor), False
 
 
-def write_gguf(folder: Path, weights: Weights) -> Path:
+def write_gguf(folder: Path, weights: WeightFormat) -> Path:
     config, path = read_config(folder), folder / f"{weights}.gguf"
     assert isinstance(config, Mamba2Config)
     writer = gguf.GGUFWriter(path, "mamba2")

@@ -44,7 +44,7 @@ class Stream(asyncio.Protocol):
         return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
     @property
-    def seconds_a_token(self) -> list[float]:
+    def seconds_per_token(self) -> list[float]:
         """Tokens that come together share the wait."""
         return [gap / count for gap, count in zip(self.gaps, self.counts[1:], strict=True)]
 

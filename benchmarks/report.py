@@ -15,7 +15,7 @@ MAMBA, LWT = "Mamba-2", "LWT-80M"
 SAMPLED, GREEDY, PREFILL, MEMORY = "sampled", "greedy", "prefill", "memory"
 BANDWIDTH, ARITHMETIC = "bandwidth", "arithmetic"
 
-_BYTES_A_WEIGHT = {"float16": 2, "int8": 1}
+_BYTES_PER_WEIGHT = {"float16": 2, "int8": 1}
 _HEADLINE_PROMPT = 2048
 _EXPERT_ROLES = "premix", "premix_norm", "up", "down"
 
@@ -51,7 +51,7 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n"
 
 
-def weights_a_token() -> float:
+def weights_per_token() -> float:
     """Of LWT-80M: all but those of the experts that a token does not choose."""
     share = LWT_80M.active_experts / LWT_80M.experts
     shapes = tensor_shapes(LWT_80M).items()
@@ -65,7 +65,7 @@ def ratios(records: list[Record]) -> Iterator[list[str]]:
     def row(
         label: str, rates: Callable[[str], list[float]], bases: Callable[[str], list[float]]
     ) -> list[str]:
-        pairs = (zip(rates(weights), bases(weights), strict=False) for weights in _BYTES_A_WEIGHT)
+        pairs = (zip(rates(weights), bases(weights), strict=False) for weights in _BYTES_PER_WEIGHT)
         return [label, *(_spread([a / b for a, b in each], ".2f") for each in pairs)]
 
     for label, work, size in (
@@ -73,12 +73,15 @@ def ratios(records: list[Record]) -> Iterator[list[str]]:
         (f"a prompt of {_HEADLINE_PROMPT:,}", PREFILL, _HEADLINE_PROMPT),
         ("1 stream", SAMPLED, 1),
     ):
-        peer = {w: _values(records, MAMBA, w, PEER, work, size) for w in _BYTES_A_WEIGHT}
+        peer = {w: _values(records, MAMBA, w, PEER, work, size) for w in _BYTES_PER_WEIGHT}
         yield row(f"{MAMBA}, {label}, against {PEER}", ours(MAMBA, work, size), peer.__getitem__)
     if alone := ours(LWT, SAMPLED, 1)("float16"):
         limits = {
-            w: [read / size / weights_a_token() for read in _values(records, LWT, w, "", BANDWIDTH)]
-            for w, size in _BYTES_A_WEIGHT.items()
+            w: [
+                read / size / weights_per_token()
+                for read in _values(records, LWT, w, "", BANDWIDTH)
+            ]
+            for w, size in _BYTES_PER_WEIGHT.items()
         }
         label = f"{LWT}, 1 stream, against bandwidth ÷ bytes a token"
         yield row(label, ours(LWT, SAMPLED, 1), limits.__getitem__)
@@ -113,9 +116,9 @@ def _model_tables(records: list[Record], model: str) -> Iterator[str]:
         "p99 gap, ms",
     ]
     sizes = _distinct(records, "size", model, SAMPLED)
-    yield _table(header, (decode_row(w, size) for w in _BYTES_A_WEIGHT for size in sizes))
+    yield _table(header, (decode_row(w, size) for w in _BYTES_PER_WEIGHT for size in sizes))
     sizes = _distinct(records, "size", model, PREFILL)
-    rows = ([w, f"{n:,}", *rates(w, PREFILL, n)] for w in _BYTES_A_WEIGHT for n in sizes)
+    rows = ([w, f"{n:,}", *rates(w, PREFILL, n)] for w in _BYTES_PER_WEIGHT for n in sizes)
     yield _table(["Weights", "Prompt", *kinds], rows)
     peaks = (r for r in records if (r.model, r.work) == (model, MEMORY))
     shown = (f"{r.kind} in {r.weights} {r.figures['bytes'] / 2**20:,.0f}" for r in peaks)
@@ -129,7 +132,7 @@ def markdown(records: list[Record]) -> str:
     )
     parts = [
         f"Limits: {read} GB/s read, {floats} GFLOP/s in float32, {integers} GOP/s in int8.\n",
-        _table(["Ours over HTTP", *_BYTES_A_WEIGHT], ratios(records)),
+        _table(["Ours over HTTP", *_BYTES_PER_WEIGHT], ratios(records)),
     ]
     for model in dict.fromkeys(record.model for record in records):
         parts += [f"### {model}\n", *_model_tables(records, model)]

@@ -13,7 +13,7 @@ import typer
 from benchmarks.launch import RunningServer, running_server
 
 # From the end of the first third, when the caches have filled, to the end of the run.
-MOST_GROWTH = 1.05
+MAX_GROWTH = 1.05
 _REPORTS = 10
 _WORDS = ("what", "is", "the", "capital", "of", "France", "name", "three", "é", "😊", "\n", "42")
 _SCHEMA = {
@@ -132,7 +132,7 @@ async def _soak(server: RunningServer, clients: int, seconds: float) -> list[str
     checks = {
         "A request got a server error.": outcomes["server errors"],
         "A slot is still taken.": health["running"] or health["waiting"],
-        "Memory grew.": sizes[-1] > MOST_GROWTH * sizes[_REPORTS // 3],
+        "Memory grew.": sizes[-1] > MAX_GROWTH * sizes[_REPORTS // 3],
         "The log has a traceback.": "Traceback" in server.log,
     }
     return [fault for fault, is_found in checks.items() if is_found]

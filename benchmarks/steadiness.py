@@ -21,8 +21,8 @@ from lwt_engine.diagnostics.timing import new_prompt
 from lwt_engine.diagnostics.untrained import LWT_80M
 from lwt_engine.shared.configs.read import read_config
 from lwt_engine.shared.files import WEIGHTS_FILE
-from lwt_engine.shared.settings import Weights
-from lwt_engine.step.sampler import BYTES_A_TOKEN
+from lwt_engine.shared.settings import WeightFormat
+from lwt_engine.step.sampler import BYTES_PER_TOKEN
 
 TRIVIAL = replace(
     LWT_80M, vocab_size=1024, dim=16, layers=1, heads=1, head_dim=16, banks=1, expert_dim=8
@@ -40,7 +40,7 @@ def flat_cost(url: str) -> str:
 
     def gap(fields: dict[str, str]) -> float:
         run_all(url, [stream := Stream.of(fields, 1, 64)])
-        return 1000 * median(stream.seconds_a_token)
+        return 1000 * median(stream.seconds_per_token)
 
     sessions = session(512), session(100_000)
     short, long = map(median, zip(*([*map(gap, sessions)] for _ in range(7)), strict=True))
@@ -50,7 +50,7 @@ def flat_cost(url: str) -> str:
 def beside_a_long_prompt(url: str, streams: int) -> str:
     """The replies' gaps while the prompt is read, against their median with no prompt."""
     run_all(url, quiet := [Stream.of({}, PROMPT_TOKENS, 128) for _ in range(streams)])
-    usual = median(gap for stream in quiet for gap in stream.seconds_a_token)
+    usual = median(gap for stream in quiet for gap in stream.seconds_per_token)
     replies = [Stream.of({}, PROMPT_TOKENS, 200 + 800 // streams) for _ in range(streams)]
     reader = Stream.of(
         {}, LONG_PROMPT, 1, delay=quiet[0].arrivals[len(quiet[0].arrivals) // 3] - quiet[0].started
@@ -71,7 +71,7 @@ def _short_prompts(folder: Path, streams: int, tokens: int) -> list[Stream]:
     return [Stream.of({"prompt": prompt}, 0, tokens) for prompt in prompts]
 
 
-def memory(folder: Path, trivial: Path, weights: Weights) -> str:
+def memory(folder: Path, trivial: Path, weights: WeightFormat) -> str:
     """Snapshots are off, as they have a budget of their own."""
 
     def peak(model: Path) -> int:
@@ -82,7 +82,7 @@ def memory(folder: Path, trivial: Path, weights: Weights) -> str:
 
     config, libraries, used = read_config(folder), peak(trivial), peak(folder)
     matrices = (folder / WEIGHTS_FILE).stat().st_size // (2 if weights == "int8" else 1)
-    pool = (MEMORY_SLOTS + 1) * (config.state_bytes + BYTES_A_TOKEN * config.vocab_size)
+    pool = (MEMORY_SLOTS + 1) * (config.state_bytes + BYTES_PER_TOKEN * config.vocab_size)
     return (
         f"peak {used // MIB} MiB, against weights {matrices // MIB} + pool {pool // MIB} + "
         f"libraries {libraries // MIB} ({used / (matrices + pool + libraries):.2f}x)"
@@ -109,7 +109,7 @@ PARTS = "http", "context", "gaps", "memory"
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=", ".join(PARTS))] = None,
-    weights: Weights = "float16",
+    weights: WeightFormat = "float16",
 ) -> None:
     """Run it on an otherwise idle machine."""
     if unknown := set(parts := parts or list(PARTS)) - set(PARTS):

@@ -30,10 +30,10 @@ from benchmarks.untrained import write_untrained
 from benchmarks.worker import ENGINE, LIMITS, PEER, PLAIN
 from lwt_engine.diagnostics.timing import new_prompt
 from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M
-from lwt_engine.shared.settings import Weights
+from lwt_engine.shared.settings import WeightFormat
 
 MODELS = {report.MAMBA: MAMBA2_130M, report.LWT: LWT_80M}
-PRECISIONS: tuple[Weights, ...] = "float16", "int8"
+PRECISIONS: tuple[WeightFormat, ...] = "float16", "int8"
 _SAMPLINGS = {report.SAMPLED: 1.0, report.GREEDY: 0.0}
 # Plain torch reads a prompt a token at a time.
 _LONGEST_PLAIN_PROMPT = 256

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from lwt_engine.diagnostics import timing
-from lwt_engine.shared.settings import Weights
+from lwt_engine.shared.settings import WeightFormat
 
 SLOTS = 128
 ENGINE, PEER, PLAIN, LIMITS = "engine", "llama.cpp", "plain torch", "limits"
 
 
-def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[..., Any]]:
+def _methods(kind: str, path: Path, weights: WeightFormat) -> dict[str, Callable[..., Any]]:
     # Only the one kind's libraries, so that its memory and its threads are its own.
     if kind == LIMITS:
         from benchmarks.limits import Machine
@@ -48,7 +48,7 @@ def _methods(kind: str, path: Path, weights: Weights) -> dict[str, Callable[...,
 
 
 if __name__ == "__main__":
-    methods = _methods(sys.argv[1], Path(sys.argv[2]), cast(Weights, sys.argv[3]))
+    methods = _methods(sys.argv[1], Path(sys.argv[2]), cast(WeightFormat, sys.argv[3]))
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         print(json.dumps(methods[name](*arguments)), flush=True)

@@ -50,7 +50,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     tokens: Tensor
     targets: Tensor
     starts: Tensor
@@ -104,7 +104,7 @@ def epochs(weighted: list[tuple[Example, float]], rng: random.Random) -> Iterato
         yield from epoch
 
 
-def pack(examples: Iterable[Example], size: int) -> Iterator[Batch]:
+def pack(examples: Iterable[Example], size: int) -> Iterator[TrainingBatch]:
     """Lay whole examples end to end, up to `size` tokens a batch."""
     group: list[Example] = []
     used = 0
@@ -118,7 +118,7 @@ def pack(examples: Iterable[Example], size: int) -> Iterator[Batch]:
         yield _batch(group, size)
 
 
-def _batch(group: list[Example], size: int) -> Batch:
+def _batch(group: list[Example], size: int) -> TrainingBatch:
     tokens: list[int] = []
     targets: list[int] = []
     for example in group:
@@ -126,7 +126,7 @@ def _batch(group: list[Example], size: int) -> Batch:
         targets += [NO_LOSS] * (example.prompt_length - 1) + example.tokens[example.prompt_length :]
     # One shape for every batch, so that compiled code is reused.
     padding = size - len(tokens)
-    return Batch(
+    return TrainingBatch(
         torch.tensor(tokens + [EOS_ID] * padding),
         torch.tensor(targets + [NO_LOSS] * padding),
         torch.tensor([0, *accumulate(len(example.tokens) - 1 for example in group)]),

@@ -12,7 +12,7 @@ from lwt_engine.devices.backends import cpu_backend
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
-from lwt_engine.shared.settings import Weights
+from lwt_engine.shared.settings import WeightFormat
 from lwt_server.text import alpaca
 from training import data
 
@@ -53,7 +53,7 @@ def replies(engine: Engine, examples: list[data.Example]) -> list[list[int]]:
 def main(
     model: Path,
     files: Annotated[list[Path], typer.Argument(help="The training files")],
-    weights: Weights = "float16",
+    weights: WeightFormat = "float16",
 ) -> None:
     """Print the held-out loss, and how many replies end by themselves and keep the format."""
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from lwt_engine.models.lwt import LWT
-from lwt_engine.ops.interface import Experts, Packing
+from lwt_engine.ops.interface import Batch, Experts
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.shared.configs.lwt import LWTConfig
 from training.chunked import chunked_recurrence
-from training.data import NO_LOSS, Batch
+from training.data import NO_LOSS, TrainingBatch
 
 # A gate of e^-30 erases the state, which keeps packed examples apart.
 FORGET = -30.0
@@ -31,11 +31,11 @@ class TrainingOps(ReferenceOps):
         v: Tensor,
         log_gate: Tensor,
         scale: float,
-        pool: Tensor,
-        packing: Packing,
+        states: Tensor,
+        batch: Batch,
     ) -> Tensor:
-        log_gate = log_gate.index_fill(0, packing.starts[:-1], FORGET)
-        return _recurrence(q * scale, k, v, log_gate, pool[0])[0]
+        log_gate = log_gate.index_fill(0, batch.starts[:-1], FORGET)
+        return _recurrence(q * scale, k, v, log_gate, states[0])[0]
 
     def route(self, scores: Tensor, experts: Experts[Tensor]) -> tuple[Tensor, Tensor]:
         chosen, weights = super().route(scores.float(), experts)
@@ -45,15 +45,17 @@ class TrainingOps(ReferenceOps):
         return chosen, weights
 
 
-def losses(config: LWTConfig, weights: Mapping[str, Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
+def losses(
+    config: LWTConfig, weights: Mapping[str, Tensor], examples: TrainingBatch
+) -> tuple[Tensor, Tensor]:
     """Each predicted token's cross-entropy, and the routers' imbalance (1 when even)."""
     ops = TrainingOps()
     model = LWT(config, weights.__getitem__, ops)
-    pool = torch.zeros(1, *config.state_shape)
-    packing = Packing(batch.starts, torch.zeros_like(batch.starts[1:]))
-    predicted = batch.targets != NO_LOSS
-    hidden = model.forward(batch.tokens, packing, pool)[predicted]
-    entropies = _cross_entropy(model.logits(hidden), batch.targets[predicted])
+    states = torch.zeros(1, *config.state_shape)
+    batch = Batch(examples.starts, torch.zeros_like(examples.starts[1:]))
+    predicted = examples.targets != NO_LOSS
+    hidden = model.forward(examples.tokens, batch, states)[predicted]
+    entropies = _cross_entropy(model.logits(hidden), examples.targets[predicted])
     return entropies, torch.stack(ops.imbalances).mean()
 
 

@@ -78,7 +78,7 @@ def make_optimizers(weights: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
 
 
 def fit(
-    config: LWTConfig, batches: Iterator[data.Batch], steps: int, bfloat16: bool
+    config: LWTConfig, batches: Iterator[data.TrainingBatch], steps: int, bfloat16: bool
 ) -> dict[str, Tensor]:
     weights = initial_weights(config)
     optimizers = make_optimizers(weights)

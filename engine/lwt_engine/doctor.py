@@ -42,8 +42,8 @@ class Doctor:
         _describe(host)
         gpu = None if device == "cpu" else self._find_gpu(host, required=device == "gpu")
         if gpu:
-            for path in ("kernels", "graphs"):
-                self._try(path, partial(backends.gpu_backend, gpu, path), folder)
+            for compute_path in ("kernels", "graphs"):
+                self._try(compute_path, partial(backends.gpu_backend, gpu, compute_path), folder)
         elif device != "gpu":
             self._try("cpu", partial(backends.cpu_backend, None), folder)
 
@@ -60,12 +60,16 @@ class Doctor:
         self._fault(kernel_faults(host, gpu.architecture))
         return gpu
 
-    def _try(self, path: str, open_backend: Callable[[], backends.Backend], folder: Path) -> None:
-        print(f"\nPath: {path}. Largest errors against the reference, then tokens a second.")
+    def _try(
+        self, compute_path: str, open_backend: Callable[[], backends.Backend], folder: Path
+    ) -> None:
+        print(
+            f"\nPath: {compute_path}. Largest errors against the reference, then tokens a second."
+        )
         try:
             backend = open_backend()
             # A graph holds the same kernels.
-            if path != "graphs":
+            if compute_path != "graphs":
                 self._check_ops(backend, folder)
             engine = start_engine(folder, backend, sys.maxsize, max(_TIMINGS))
             _say("whole model", f"{check_engine(engine, folder):.1e}")

@@ -14,7 +14,7 @@ from lwt_engine.ops.interface import NOT_FINITE
 from lwt_engine.shared.grammars import Grammars, Matcher
 from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets
 from lwt_engine.step.logprobs import score
-from lwt_engine.step.runner import MOST_SCORED_ROWS, Runner
+from lwt_engine.step.runner import MAX_SCORED_ROWS, Runner
 from lwt_engine.step.scheduler import Chunk, Scheduler, Sequence
 
 
@@ -24,23 +24,25 @@ class Engine:
         model: AnyModel,
         slots: int,
         prefill_budget: int = 256,
-        tokens_a_sync: int = 1,
+        tokens_per_sync: int = 1,
         cache: Budgets = NO_SNAPSHOTS,
-        beside_replies: int | None = None,
+        prefill_budget_while_decoding: int | None = None,
     ) -> None:
-        """A batch of fewer replies than `tokens_a_sync` takes several steps in one `step`."""
-        self.model, self.config, self.weights = model, model.config, model.ops.weights
-        self.scheduler = Scheduler(slots, prefill_budget, beside_replies or prefill_budget)
-        self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_a_sync))
+        """A batch of fewer replies than `tokens_per_sync` takes several steps in one `step`."""
+        self.model, self.config, self.weight_format = model, model.config, model.ops.weight_format
+        self.scheduler = Scheduler(
+            slots, prefill_budget, prefill_budget_while_decoding or prefill_budget
+        )
+        self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_per_sync))
         self._sampler = self.runner.sampler
-        self._resumer = Resumer(self.runner.pool, cache, self.scheduler)
+        self._resumer = Resumer(self.runner.states, cache, self.scheduler)
         self.snapshots = self._resumer.snapshots
-        self.tokens_a_sync = tokens_a_sync
+        self.tokens_per_sync = tokens_per_sync
         self.grammars: Grammars | None = None
         self._matchers: dict[int, Matcher] = {}
         self.batch_size = 0
         """Of the last step."""
-        self.has_news = False
+        self.must_flush = False
         """Whether the last step did more than carry replies on."""
 
     @property
@@ -82,11 +84,11 @@ class Engine:
                 updates[update.id].append(update)
         return dict(updates)
 
-    def step(self, others_reply: bool = False) -> list[Update]:
+    def step(self, others_decoding: bool = False) -> list[Update]:
         updates = [update for new in self.scheduler.admit() for update in self._start(new)]
-        chunks = self.scheduler.schedule(others_reply)
+        chunks = self.scheduler.schedule(others_decoding)
         self.batch_size = len(chunks)
-        self.has_news = bool(updates) or not all(chunk.sequence.generated for chunk in chunks)
+        self.must_flush = bool(updates) or not all(chunk.sequence.generated for chunk in chunks)
         if not chunks:
             return updates
         for tokens in self.runner.run(chunks, self._steps_for(chunks)):
@@ -112,7 +114,7 @@ class Engine:
 
     def _steps_for(self, chunks: list[Chunk]) -> int:
         """How many steps the device can take before the host is needed."""
-        steps = self.tokens_a_sync // len(chunks)
+        steps = self.tokens_per_sync // len(chunks)
         for sequence, _ in chunks:
             request, generated = sequence.request, sequence.generated
             if steps <= 1 or request.top_logprobs is not None or request.grammar:
@@ -126,7 +128,7 @@ class Engine:
         request, sampling = sequence.request, sequence.request.sampling
         self._resumer.start(sequence)
         if request.origin:
-            yield Update(request.id, cached=sequence.consumed)
+            yield Update(request.id, cached=sequence.num_computed)
         if not sequence.unread:
             self._remove(request.id)
             yield Update(request.id, finish="length")
@@ -151,7 +153,7 @@ class Engine:
         return None
 
     def _remove(self, request_id: int) -> None:
-        self.has_news = True
+        self.must_flush = True
         self._matchers.pop(request_id, None)
         self.scheduler.remove(request_id)
 
@@ -160,7 +162,7 @@ class Engine:
         if update.token == NOT_FINITE or any(math.isnan(s.logprob) for s in update.prompt_scores):
             self._remove(request.id)
             return Update(request.id, error="The model's logits are not finite.", fault="model")
-        sequence.consumed += chunk.length
+        sequence.num_computed += chunk.length
         if update.token is not None:
             sequence.tokens.append(update.token)
             if sequence.generated == request.sampling.min_tokens:
@@ -190,13 +192,13 @@ class Engine:
         return dict(zip(rows, scores, strict=True))
 
     def _score_prompt(self, index: int, chunk: Chunk) -> list[Score]:
-        request, first = chunk.sequence.request, chunk.sequence.consumed + 1
+        request, first = chunk.sequence.request, chunk.sequence.num_computed + 1
         if not request.score_prompt or request.top_logprobs is None:
             return []
         following = request.prompt[first : first + chunk.length]
         scores = []
-        for start in range(max(0, request.unscored - first), len(following), MOST_SCORED_ROWS):
-            tokens = following[start : start + MOST_SCORED_ROWS]
+        for start in range(max(0, request.unscored - first), len(following), MAX_SCORED_ROWS):
+            tokens = following[start : start + MAX_SCORED_ROWS]
             logits = self.runner.logits_within(index, start, len(tokens))
             scores += score(logits, tokens, [request.top_logprobs] * len(tokens))
         return scores

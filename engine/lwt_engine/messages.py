@@ -33,7 +33,7 @@ class Origin(Struct, frozen=True):
     """See `chain.py`."""
     is_seed: bool = True
     """Whether that is the empty state."""
-    holder: str = ""
+    referrer: str = ""
     """Who the request's snapshots are kept for."""
     state: memoryview | None = None
     """The state itself, where the engine has no snapshot of it."""
@@ -51,7 +51,7 @@ class Request(Struct, frozen=True):
     unscored: int = 1
     origin: Origin | None = None
     """Without one, the request neither uses snapshots nor leaves any."""
-    leader: int | None = None
+    shares_prompt_with: int | None = None
     """A request just added whose prompt this shares. `prompt` is then only the last token of it."""
     grammar: str | None = None
     """In llguidance's form. It decides when EOS may come, so `min_tokens` does not apply."""
@@ -70,7 +70,7 @@ class Score(Struct, array_like=True, gc=False):
 class Trace(Struct, array_like=True, gc=False):
     """Of the tokens that a step read. Lists are by token, then by each layer that has the op."""
 
-    losses: list[list[list[float]]]
+    forget_rates: list[list[list[float]]]
     """One minus each bank's mean gate, which float32 holds better than a gate near 1."""
     experts: list[list[list[int]]]
     expert_weights: list[list[list[float]]]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, MOST_SLOTS, Device, Weights
+from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, MAX_SLOTS, Device, WeightFormat
 
 CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
 RESPONSE_DISK = 4 << 30
@@ -79,7 +79,8 @@ class Options:
     data_dir: DataDir = DEFAULT_DATA_DIR
     device: DeviceChoice = "auto"
     weights: Annotated[
-        Weights, Option(envvar="LWT_WEIGHTS", help="int8 is faster and smaller, and less exact.")
+        WeightFormat,
+        Option(envvar="LWT_WEIGHTS", help="int8 is faster and smaller, and less exact."),
     ] = "float16"
     graphs: Annotated[bool, Option(envvar="LWT_GRAPHS", help="Replay a GPU's steps as graphs.")] = (
         True
@@ -104,7 +105,7 @@ class Options:
         Option(
             envvar="LWT_SLOTS",
             min=1,
-            max=MOST_SLOTS,
+            max=MAX_SLOTS,
             help="Sequences that each model runs at once; by default, all that fit the pool.",
         ),
     ] = None

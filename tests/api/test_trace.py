@@ -48,7 +48,7 @@ def test_every_back_end_shows_its_gates_and_experts(any_ops, tmp_path):
     engine = TracingEngine(Engine(load_model(folder, any_ops), slots=1))
     (update,) = engine.run(Request(0, tokens, 1))[0]
     gates, experts, weights = oracle_trace(folder, tokens)
-    assert 1 - np.array(update.trace.losses) == pytest.approx(gates, abs=1e-4)
+    assert 1 - np.array(update.trace.forget_rates) == pytest.approx(gates, abs=1e-4)
     assert update.trace.experts == experts.tolist()
     assert np.array(update.trace.expert_weights) == pytest.approx(weights, abs=1e-4)
 
@@ -73,7 +73,7 @@ def test_each_head_of_mamba2_is_a_bank(any_ops, variant, tmp_path):
     gates, _ = mamba_reading(saved_by_transformers(tmp_path, variant), tokens)
     engine = TracingEngine(Engine(load_model(tmp_path, any_ops), slots=1))
     (update,) = engine.run(Request(0, tokens, 1))[0]
-    assert 1 - np.array(update.trace.losses) == pytest.approx(gates, abs=1e-4)
+    assert 1 - np.array(update.trace.forget_rates) == pytest.approx(gates, abs=1e-4)
 
 
 def test_the_route_matches_transformers_for_mamba2(families, family_folder):

@@ -9,14 +9,14 @@ from benchmarks.worker import PEER
 
 
 def test_a_token_of_lwt_80m_reads_49_million_weights():
-    assert report.weights_a_token() == pytest.approx(49.4e6, rel=2e-3)
+    assert report.weights_per_token() == pytest.approx(49.4e6, rel=2e-3)
 
 
 def test_a_ratio_is_the_median_over_runs_that_took_turns():
     def runs(model, kind, work, size, rates):
         return [Record(model, "float16", kind, work, size, {"rate": rate}) for rate in rates]
 
-    a_token = 2 * report.weights_a_token()
+    a_token = 2 * report.weights_per_token()
     records = [
         *runs(MAMBA, HTTP, SAMPLED, 32, [900, 600, 1000]),
         *runs(MAMBA, PEER, SAMPLED, 32, [300, 150, 500]),

@@ -52,28 +52,28 @@ def test_a_near_tie_between_experts_is_no_fault(tmp_path):
     assert ops.flips
 
 
-def forget_before_a_prompt(pool, packing, run):
-    if not packing.one_token_each:
-        pool.zero_()
+def forget_before_a_prompt(states, batch, run):
+    if not batch.is_decode:
+        states.zero_()
     return run()
 
 
-def spoil_late_rows(pool, packing, run):
+def spoil_late_rows(states, batch, run):
     y = run()
     y[90:] = 0
     return y
 
 
-def spoil_later_prompts(pool, packing, run):
+def spoil_later_prompts(states, batch, run):
     y = run()
-    if packing.starts[1] > 4:
-        y[packing.starts[1] :] = 0
+    if batch.starts[1] > 4:
+        y[batch.starts[1] :] = 0
     return y
 
 
-def spoil_one_reply_of_a_full_batch(pool, packing, run):
+def spoil_one_reply_of_a_full_batch(states, batch, run):
     y = run()
-    if packing.one_token_each and len(y) == 16:
+    if batch.is_decode and len(y) == 16:
         y[7] = 0
     return y
 

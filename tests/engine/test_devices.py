@@ -83,7 +83,7 @@ def test_a_hang_falls_back_and_a_known_fault_of_the_host_is_named(micro_folder, 
 
     async def start():
         async with launcher.start() as (_, loaded):
-            return loaded.path
+            return loaded.compute_path
 
     assert asyncio.run(start()) == "cpu"
     assert "--no-graphs" in launcher.fallbacks["graphs"]

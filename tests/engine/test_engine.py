@@ -60,10 +60,12 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("tokens_a_sync", [1, 8])
+@pytest.mark.parametrize("tokens_per_sync", [1, 8])
 @given(st.lists(st.tuples(arrivals, st.integers(0, 4), st.none() | st.integers(0, 7)), max_size=8))
-def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(model, tokens_a_sync, traffic):
-    engine = Engine(model, SLOTS, BUDGET, tokens_a_sync)
+def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(
+    model, tokens_per_sync, traffic
+):
+    engine = Engine(model, SLOTS, BUDGET, tokens_per_sync)
     updates, aborted, requests = defaultdict(list), set(), []
     for fields, steps, leaver in traffic:
         requests.append(Request(len(requests), **fields))
@@ -94,7 +96,7 @@ def test_a_reply_that_ends_between_two_syncs_leaves_its_slot_as_it_was(model, se
     requests = [Request(i, [5], 12, sampling) for i, sampling in enumerate(samplings)]
     ahead, stepwise = Engine(model, SLOTS, BUDGET, 12), Engine(model, SLOTS, BUDGET)
     assert ahead.run(*requests) == stepwise.run(*requests)
-    assert torch.equal(ahead.runner.pool[:replies], stepwise.runner.pool[:replies])
+    assert torch.equal(ahead.runner.states[:replies], stepwise.runner.states[:replies])
     counts = (engine.runner.sampler.state.counts[:replies] for engine in (ahead, stepwise))
     assert torch.equal(*counts)
 
@@ -176,7 +178,7 @@ def test_followers_get_their_own_replies_from_one_reading(
     engine = Engine(model, SLOTS, BUDGET, cache=Budgets(cache << 24, 0))
     engine.add(replace(alone[0], origin=origin))
     for request in alone[1:]:
-        engine.add(replace(request, prompt=prompt[-1:], leader=0))
+        engine.add(replace(request, prompt=prompt[-1:], shares_prompt_with=0))
     for leaver in leavers:
         engine.abort(leaver)
     read, run = [], engine.runner.run
@@ -192,31 +194,31 @@ def test_followers_get_their_own_replies_from_one_reading(
 
 
 def test_steps_are_short_only_while_a_reply_runs(model):
-    engine, read = Engine(model, 3, 64, beside_replies=6), []
+    engine, read = Engine(model, 3, 64, prefill_budget_while_decoding=6), []
     engine.add(Request(2, [3], 4, Sampling(ignore_eos=True)))
     engine.add(Request(1, [2] * 200, 1))
     while engine.has_work:
         engine.step()
-        read.append(long.consumed if (long := engine.scheduler.running.get(1)) else 200)
+        read.append(long.num_computed if (long := engine.scheduler.running.get(1)) else 200)
     assert read == [63, 69, 75, 81, 145, 200]
     engine.add(Request(1, [2] * 200, 1))
-    engine.step(others_reply=True)
-    assert engine.scheduler.running[1].consumed == 6
+    engine.step(others_decoding=True)
+    assert engine.scheduler.running[1].num_computed == 6
 
 
-@pytest.mark.parametrize("tokens_a_sync", [1, 8])
+@pytest.mark.parametrize("tokens_per_sync", [1, 8])
 @pytest.mark.parametrize(("min_tokens", "reply"), [(0, [5, 6]), (3, [5, 7, 8, 6])])
 def test_every_end_token_ends_a_reply_and_waits_for_min_tokens(
-    model, tokens_a_sync, min_tokens, reply
+    model, tokens_per_sync, min_tokens, reply
 ):
-    engines = Engine(model, 1, tokens_a_sync=tokens_a_sync), Engine(model, 1)
+    engines = Engine(model, 1, tokens_per_sync=tokens_per_sync), Engine(model, 1)
     bias = {5: 100, 6: 90, 7: 80, 8: 70}
     sampling = Sampling(0, repetition_penalty=100, logit_bias=bias, min_tokens=min_tokens)
     for engine in engines:
         engine.runner.end_at([EOS, 6])
         updates = engine.run(Request(1, [1], 9, sampling))[1]
         assert (tokens_of(updates), updates[-1].finish) == (reply, "stop")
-    assert torch.equal(*(engine.runner.pool[0] for engine in engines))
+    assert torch.equal(*(engine.runner.states[0] for engine in engines))
 
 
 def test_a_replys_first_and_last_tokens_never_wait_for_a_frame_to_fill(model, monkeypatch):

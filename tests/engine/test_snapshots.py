@@ -94,8 +94,8 @@ def test_a_waiting_request_keeps_its_origin_through_an_eviction(model):
 
 
 def test_a_snapshot_stays_until_its_last_holder_forgets_it(engine):
-    for holder in "ab":
-        run(engine, [1, 2, 3], 0, Origin(SEED.name, holder=holder))
+    for referrer in "ab":
+        run(engine, [1, 2, 3], 0, Origin(SEED.name, referrer=referrer))
     engine.snapshots.forget("a")
     assert engine.snapshots.used.memory > TINY.state_bytes
     engine.snapshots.forget("b")
@@ -103,9 +103,9 @@ def test_a_snapshot_stays_until_its_last_holder_forgets_it(engine):
 
 
 def test_one_offs_cannot_push_out_a_sessions_latest_nor_sessions_all_one_offs(engine):
-    def turn(holder, prompt):
-        run(engine, prompt, 0, Origin(SEED.name, holder=holder))
-        engine.snapshots.keep(holder, [name := chain.extend(SEED.name, chain.pack(prompt[:-1]))])
+    def turn(referrer, prompt):
+        run(engine, prompt, 0, Origin(SEED.name, referrer=referrer))
+        engine.snapshots.pin(referrer, [name := chain.extend(SEED.name, chain.pack(prompt[:-1]))])
         return name
 
     superseded, latest = turn("a", [1, 2]), turn("a", [1, 2, 3])
@@ -166,5 +166,5 @@ def test_any_traffic_gets_what_a_cold_engine_gives(model, traffic, sizes):
     for request in (request for request in sent if request.id not in aborted):
         ours = [u for u in updates if u.id == request.id]
         assert ours[1:] == Engine(model, 1).run(request)[request.id][1:]
-    engine.snapshots.forget(SEED.holder)
+    engine.snapshots.forget(SEED.referrer)
     assert (engine.snapshots.used, len(engine.scheduler.free_slots)) == ((0, 0), 2)

@@ -115,12 +115,12 @@ def test_microgpt_on_the_kernels_is_float32(kernels, tmp_path):
         assert logprobs == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("tokens_a_sync", [1, 8])
+@pytest.mark.parametrize("tokens_per_sync", [1, 8])
 @pytest.mark.parametrize("length", [1, 15, 16])
-def test_a_reply_ends_with_the_window(length, tokens_a_sync, tmp_path):
+def test_a_reply_ends_with_the_window(length, tokens_per_sync, tmp_path):
     model = load_model(save_untrained(tmp_path, MICROGPT), ReferenceOps())
     request = Request(1, [3] * length, 99, ENDLESS)
-    updates = Engine(model, 2, tokens_a_sync=tokens_a_sync).run(request)[1]
+    updates = Engine(model, 2, tokens_per_sync=tokens_per_sync).run(request)[1]
     assert (len(updates), updates[-1].finish) == (17 - length, "length")
     assert tokens_of(updates) == tokens_of(Engine(model, 2).run(request)[1])
 

@@ -59,11 +59,11 @@ def test_a_batch_that_shrinks_through_padded_buckets_matches_float64(micro_folde
         Request(i, generator.choices(range(200), k=length), 1 + i, Sampling(seed=i), 0, True)
         for i, length in enumerate([9, 1, 2, 6, 1, 3, 7])
     ]
-    engine.runner.pool[:8] = torch.nan
+    engine.runner.states[:8] = torch.nan
     updates = engine.run(*requests)
     for request in requests:
         assert_follows_the_oracle(micro_folder, request, updates[request.id])
-    assert engine.runner.pool[7].isnan().all()
+    assert engine.runner.states[7].isnan().all()
 
 
 def test_the_larger_tiles(monkeypatch):

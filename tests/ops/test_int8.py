@@ -30,7 +30,7 @@ from tests.helpers.support import complete, encode
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 
-REFERENCE = ReferenceOps(weights=torch.int8)
+REFERENCE = ReferenceOps(weight_format=torch.int8)
 
 
 @pytest.fixture(scope="module")

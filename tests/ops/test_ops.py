@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from lwt_engine.diagnostics.calls import Rows, Weight, call_op
 from lwt_engine.ops.cpu.backend import CpuOps
-from lwt_engine.ops.interface import Experts, Norm, Packing
+from lwt_engine.ops.interface import Batch, Experts, Norm
 from lwt_engine.ops.reference import ReferenceOps
 from tests.helpers.op_cases import SPARE, assert_matches, matrix, noise, row_counts, sizes
 from training.chunked import chunked_recurrence
@@ -121,8 +121,8 @@ def test_recurrence(kernels, case):
     rows = sum(lengths)
     slots = [*range(len(lengths), 0, -1), 0]
     starts = torch.tensor([0, *accumulate(lengths), rows])
-    packing = Packing(starts, torch.tensor(slots), one_token_each=max(lengths) == 1)
-    arguments = *map(Rows, inputs), 0.25, start[:, 1], packing
+    batch = Batch(starts, torch.tensor(slots), is_decode=max(lengths) == 1)
+    arguments = *map(Rows, inputs), 0.25, start[:, 1], batch
     (*_, ours, _), (*_, theirs, _) = assert_matches(kernels, "recurrence", rows, *arguments)
     assert_close(ours.cpu(), theirs, atol=2e-5, rtol=2e-5)
     both_layers = ours.as_strided(start.shape, start.stride(), 0).cpu()
@@ -133,34 +133,34 @@ def test_recurrence(kernels, case):
 @pytest.mark.parametrize("lengths", [[500], [63], [5, 1] * 10], ids=["500", "63", "20 sequences"])
 @pytest.mark.parametrize("decay", [0.01, 30])
 def test_long_and_many_sequences(kernels, lengths, decay):
-    rows, pool = sum(lengths), noise(len(lengths), 1, 1, 20, 8)
+    rows, states = sum(lengths), noise(len(lengths), 1, 1, 20, 8)
     inputs = noise(rows, 1, 1, 20), noise(rows, 1, 1, 20, seed=1) / 20, noise(rows, 1, 1, 8)
     inputs += (-decay * noise(rows, 1, 1, 1).abs(),)
-    packing = Packing(torch.tensor([0, *accumulate(lengths)]), torch.arange(len(lengths)))
-    ours, theirs = assert_matches(kernels, "recurrence", rows, *map(Rows, inputs), 1, pool, packing)
+    batch = Batch(torch.tensor([0, *accumulate(lengths)]), torch.arange(len(lengths)))
+    ours, theirs = assert_matches(kernels, "recurrence", rows, *map(Rows, inputs), 1, states, batch)
     assert_close(ours[-2].cpu(), theirs[-2], atol=2e-5, rtol=2e-5)
 
 
 @given(recurrences(st.sampled_from([[1], [63], [64], [500]])))
 def test_chunked_form_of_the_recurrence(case):
-    (rows,), inputs, pool = case
+    (rows,), inputs, states = case
     # Its sums of log gates are float32, which bounds the error by their size.
     tolerance = 2e-5 + 64 * -inputs[3].mean().item() * torch.finfo().eps * 10
-    inputs, pool = [x[:rows] for x in inputs], pool[:, 0]
-    y, state = chunked_recurrence(*inputs, pool[0].clone())
-    packing = Packing(torch.tensor([0, rows]), torch.tensor([0]))
-    expected = ReferenceOps().recurrence(*inputs, 1, pool, packing)
+    inputs, states = [x[:rows] for x in inputs], states[:, 0]
+    y, state = chunked_recurrence(*inputs, states[0].clone())
+    batch = Batch(torch.tensor([0, rows]), torch.tensor([0]))
+    expected = ReferenceOps().recurrence(*inputs, 1, states, batch)
     assert_close(y, expected, atol=tolerance, rtol=tolerance)
-    assert_close(state, pool[0], atol=tolerance, rtol=tolerance)
+    assert_close(state, states[0], atol=tolerance, rtol=tolerance)
 
 
 def test_a_decaying_state_never_turns_subnormal():
-    rows, pool = 95, torch.ones(1, 1, 1, 4, 70)
+    rows, states = 95, torch.ones(1, 1, 1, 4, 70)
     zeros, log_gate = torch.zeros(rows + SPARE, 1, 1, 70), -torch.ones(rows + SPARE, 1, 1, 1)
-    packing = Packing(torch.tensor([0, rows]), torch.tensor([0]))
+    batch = Batch(torch.tensor([0, rows]), torch.tensor([0]))
     inputs = map(Rows, (zeros[..., :4], zeros[..., :4], zeros, log_gate))
-    _, (*_, pool, _) = call_op(CpuOps(2), "recurrence", rows, *inputs, 1, pool, packing)
-    assert torch.finfo().tiny < pool.min() <= pool.max() < 1e-20
+    _, (*_, states, _) = call_op(CpuOps(2), "recurrence", rows, *inputs, 1, states, batch)
+    assert torch.finfo().tiny < states.min() <= states.max() < 1e-20
 
 
 def test_a_program_refuses_more_rows_than_its_buffers_hold(kernels):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lwt_engine.diagnostics.calls import Rows, call_op
-from lwt_engine.ops.interface import Activation, Norm, Packing, TimeSteps
+from lwt_engine.ops.interface import Activation, Batch, Norm, TimeSteps
 from tests.helpers.op_cases import SPARE, assert_matches, noise, sizes
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
@@ -29,7 +29,7 @@ def strided(rows, width, spread=1, seed=0):
 def packed(lengths, positions=None):
     """The last sequence is empty, and slot 0 is its."""
     starts = torch.tensor([0, *accumulate(lengths), sum(lengths)])
-    return Packing(starts, torch.arange(len(lengths), -1, -1), max(lengths) == 1, positions)
+    return Batch(starts, torch.arange(len(lengths), -1, -1), max(lengths) == 1, positions)
 
 
 @few
@@ -89,6 +89,6 @@ def test_attend(kernels, lengths, before, heads, size):
     positions = torch.cat([before + torch.arange(length) for length in lengths])
     start = noise(len(lengths) + 2, 2, 2, window, heads, size)
     start[:, :, :, before:] = torch.nan
-    q_k_v, packing = Rows(2 * noise(rows + SPARE, 3 * heads * size)), packed(lengths, positions)
-    ours, theirs = assert_matches(kernels, "attend", rows, q_k_v, start[:, 1], packing)
+    q_k_v, batch = Rows(2 * noise(rows + SPARE, 3 * heads * size)), packed(lengths, positions)
+    ours, theirs = assert_matches(kernels, "attend", rows, q_k_v, start[:, 1], batch)
     assert_close(ours[-2].cpu(), theirs[-2], atol=0, rtol=0, equal_nan=True)

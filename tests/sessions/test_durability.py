@@ -15,9 +15,9 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from lwt_server.sessions.saver import MOST_UNSAVED, Saver
+from lwt_server.sessions.saver import MAX_UNSAVED, Saver
 from lwt_server.store.database import Database
-from lwt_server.store.records import Point, Resume, Session, Snapshot
+from lwt_server.store.records import ResumeInfo, Session, Snapshot, SnapshotRef
 from lwt_server.store.sqlite import FILE_NAME, SQLite
 from lwt_server.text.vocabulary import Vocabulary
 from tests.helpers.oracle import oracle_logprobs
@@ -128,7 +128,7 @@ def test_any_mix_scores_as_a_cold_run_and_leaves_nothing_behind(
         with serving(tmp_path, base_folder, *flags) as client:
             for _ in range(60):
                 traffic.act(client)
-                assert all(snapshot_bytes(client)[tier] <= most for tier, most in budgets.items())
+                assert all(snapshot_bytes(client)[tier] <= limit for tier, limit in budgets.items())
             assert {session: log_of(client, session) for session in traffic.logs} == traffic.logs
             if ending:
                 getattr(client.process, ending)()
@@ -237,21 +237,24 @@ def test_another_tokenizer_is_an_error_that_loses_nothing(base_folder, stored, t
 def test_a_full_disk_fails_the_turn_and_loses_nothing(base_folder, stored):
     data_dir, log = stored
     with serving(data_dir, base_folder) as client:
-        _, most = resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (0, most))
+        _, limit = resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (0, limit))
         body = {"session": "s", "prompt": "More", "max_tokens": 3}
         assert refusal(client.post("/v1/completions", json=body)) == (503, "store_unavailable")
         events = client.post("/v1/completions", json=body | {"stream": True}).text
         assert "store_unavailable" in events
         assert '"finish_reason":"' not in events
         complete(client, prompt="Stateless requests go on.")
-        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (most, most))
+        resource.prlimit(client.process.pid, resource.RLIMIT_FSIZE, (limit, limit))
         assert_continues(client, base_folder, "s", log)
 
 
 def test_snapshots_give_way_on_a_disk_that_is_filling_up(stored, monkeypatch):
     data_dir, _ = stored
-    database, snapshot = Database(data_dir), Snapshot(Point(1, b"name"), "weights", bytes(STATE))
+    database, snapshot = (
+        Database(data_dir),
+        Snapshot(SnapshotRef(1, b"name"), "weights", bytes(STATE)),
+    )
     ((turn,),) = sql(data_dir, "SELECT turn FROM snapshots")
     for free, kept in ((1 << 30, 1), (100 << 20, 0)):
         monkeypatch.setattr(SQLite, "free_bytes", free)
@@ -321,9 +324,11 @@ def test_a_version_1_store_and_export_open_whole(tmp_path):
 
 def test_a_store_that_falls_behind_keeps_only_the_latest_sessions_waiting():
     engine = AsyncMock(**{"fetch.return_value": None})
-    saver, names = Saver(None, engine, budget=1), [b"%d" % n for n in range(MOST_UNSAVED + 9)]
+    saver, names = Saver(None, engine, budget=1), [b"%d" % n for n in range(MAX_UNSAVED + 9)]
     for name in names:
         fields = {"owner": "", "id": "s", "model": "m", "tokenizer": "t", "seed": b"", "head": "h"}
-        saver.note(Session(resume=Resume([Point(1, name)]), **fields), model=0, tokens_read=1)
+        saver.note(
+            Session(resume=ResumeInfo([SnapshotRef(1, name)]), **fields), model=0, tokens_read=1
+        )
     asyncio.run(saver.flush())
     assert [call.args[1] for call in engine.fetch.call_args_list] == names[9:]

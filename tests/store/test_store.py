@@ -15,14 +15,22 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Usage
 from lwt_server.store import log, snapshots, tables
 from lwt_server.store.database import Database
-from lwt_server.store.records import Point, Resume, Session, Snapshot, StoredReply, new_key, now
+from lwt_server.store.records import (
+    ResumeInfo,
+    Session,
+    Snapshot,
+    SnapshotRef,
+    StoredReply,
+    new_key,
+    now,
+)
 
 DAY = 24 * 3600
 
 
 def empty(session_id, **fields):
     fields = {"owner": "", "model": "m", "tokenizer": "t", "seed": b"s"} | fields
-    return Session(id=session_id, resume=Resume([]), **fields)
+    return Session(id=session_id, resume=ResumeInfo([]), **fields)
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +72,15 @@ def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
                 continue
             if action == "turn":
                 new = chain.pack([number] * 2)
-                log.append(connection, session, session := session.after_turn(new, Resume([])), new)
+                log.append(
+                    connection, session, session := session.after_turn(new, ResumeInfo([])), new
+                )
                 tokens = [*tokens, number, number]
             elif action == "fork":
                 live.append((replace(session, key=new_key(), id=new_key()), tokens, saved))
                 log.create(connection, live[-1][0])
             elif session.head:
-                snapshot = Snapshot(Point(saved := session.length, b"name"), "w", b"state")
+                snapshot = Snapshot(SnapshotRef(saved := session.length, b"name"), "w", b"state")
                 snapshots.put(connection, session.head, snapshot, budget=1000)
             live.append((session, tokens, saved))
 
@@ -91,9 +101,9 @@ def test_a_session_keeps_one_snapshot_and_the_oldest_give_way(connect):
             log.create(connection, session)
         for index in (0, 0, 0, 1, 0, 2):
             before, tokens = sessions[index], chain.pack([1])
-            sessions[index] = after = before.after_turn(tokens, Resume([]))
+            sessions[index] = after = before.after_turn(tokens, ResumeInfo([]))
             log.append(connection, before, after, tokens)
-            snapshot = Snapshot(Point(after.length, b"name"), "w", bytes(10))
+            snapshot = Snapshot(SnapshotRef(after.length, b"name"), "w", bytes(10))
             snapshots.put(connection, after.head, snapshot, budget=25)
         have = [snapshots.latest(connection, session, "w") for session in sessions]
         assert [snapshot and snapshot.point.length for snapshot in have] == [4, None, 1]
@@ -121,7 +131,9 @@ def test_the_oldest_responses_give_way_to_a_budget_of_any_size(connect):
     with connect() as connection:
         for name in "abc":
             log.create(connection, before := empty(name, kind="response"))
-            log.append(connection, before, after := before.after_turn(b"aaaa", Resume([])), b"aaaa")
+            log.append(
+                connection, before, after := before.after_turn(b"aaaa", ResumeInfo([])), b"aaaa"
+            )
             log.add_reply(connection, after, "", reply)
         for budget, names in (0, "abc"), (3 * log.RESPONSE_OVERHEAD, "a"), (sys.maxsize, ""):
             assert {session.id for session in log.expired(connection, budget, 9)} == set(names)
@@ -149,7 +161,7 @@ def race(*writes):
 
 def with_a_turn(database):
     before = empty(new_key())
-    after = before.after_turn(b"aaaa", Resume([]))
+    after = before.after_turn(b"aaaa", ResumeInfo([]))
     assert race(database.write(log.create, before)) == [None]
     assert race(database.write(log.append, before, after, b"aaaa")) == [None]
     return after
@@ -159,7 +171,9 @@ def test_two_processes_cannot_both_commit_a_turn_or_take_an_id(databases):
     for _ in range(20):
         session, name = with_a_turn(databases[0]), new_key()
         turns = (
-            database.write(log.append, session, session.after_turn(b"bbbb", Resume([])), b"bbbb")
+            database.write(
+                log.append, session, session.after_turn(b"bbbb", ResumeInfo([])), b"bbbb"
+            )
             for database in databases
         )
         assert set(race(*turns)) == {None, "session_busy"}

@@ -211,7 +211,7 @@ def test_of_a_list_of_templates_the_default_is_taken(tmp_path):
     ],
 )
 def test_a_bad_template_fails_alone(tmp_path, catalog, monkeypatch, template, message):
-    monkeypatch.setattr(template_sandbox, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.3)
     with pytest.raises(ApiError, match=message):
         encode_messages(HELLO, with_template(tmp_path, template), True)
     assert encode_messages(HELLO, catalog.find("chatml"), True)

@@ -9,26 +9,26 @@ class Prefixes:
     def __init__(self) -> None:
         self._sorted: list[bytes] = []
 
-    def add(self, path: bytes) -> None:
-        insort(self._sorted, path)
+    def add(self, key: bytes) -> None:
+        insort(self._sorted, key)
 
-    def remove(self, path: bytes) -> None:
-        del self._sorted[bisect_left(self._sorted, path)]
+    def remove(self, key: bytes) -> None:
+        del self._sorted[bisect_left(self._sorted, key)]
 
-    def longest_prefix(self, path: bytes) -> bytes | None:
-        """The longest member that `path` starts with."""
-        while place := bisect_right(self._sorted, path):
-            if path.startswith(before := self._sorted[place - 1]):
+    def longest_prefix(self, key: bytes) -> bytes | None:
+        """The longest member that `key` starts with."""
+        while place := bisect_right(self._sorted, key):
+            if key.startswith(before := self._sorted[place - 1]):
                 return before
-            # Any prefix of `path` that sorts earlier still is a prefix of `before` too.
-            path = path[: _common_length(path, before)]
+            # Any prefix of `key` that sorts earlier still is a prefix of `before` too.
+            key = key[: _common_length(key, before)]
         return None
 
-    def longest_shared(self, path: bytes) -> int:
-        """The most leading bytes that `path` has in common with any member."""
-        place = bisect_right(self._sorted, path)
+    def longest_shared(self, key: bytes) -> int:
+        """The most leading bytes that `key` has in common with any member."""
+        place = bisect_right(self._sorted, key)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
-        return max((_common_length(path, neighbour) for neighbour in neighbours), default=0)
+        return max((_common_length(key, neighbour) for neighbour in neighbours), default=0)
 
 
 def _common_length(a: bytes, b: bytes) -> int:

@@ -16,10 +16,10 @@ from lwt_engine.step.scheduler import Scheduler, Sequence
 
 
 class Resumer:
-    def __init__(self, pool: Tensor, budgets: Budgets, scheduler: Scheduler) -> None:
+    def __init__(self, states: Tensor, budgets: Budgets, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._states = pool.flatten(1).view(torch.uint8)
-        self.snapshots = Snapshots(self._states.shape[1], pool.device, budgets)
+        self._state_bytes = states.flatten(1).view(torch.uint8)
+        self.snapshots = Snapshots(self._state_bytes.shape[1], states.device, budgets)
         self._takes_snapshots = any(budgets)
         self._origins: dict[int, Tensor] = {}
         """Of waiting requests, held here so that an eviction cannot strand one."""
@@ -33,11 +33,11 @@ class Resumer:
         return len(self._following)
 
     def add(self, request: Request) -> None:
-        if request.leader is None:
+        if request.shares_prompt_with is None:
             self._hold_origin(request)
             self._scheduler.add(request)
-        elif request.leader in self._scheduler.waiting:
-            self._followers.setdefault(request.leader, []).append(request)
+        elif request.shares_prompt_with in self._scheduler.waiting:
+            self._followers.setdefault(request.shares_prompt_with, []).append(request)
             self._following.add(request.id)
         else:
             raise RequestError("The request that this one follows is not waiting.")
@@ -47,7 +47,7 @@ class Resumer:
             return
         if origin.state is None:
             state = self.snapshots.get(origin.name)
-        elif origin.state.nbytes == self._states.shape[1]:
+        elif origin.state.nbytes == self._state_bytes.shape[1]:
             state = torch.frombuffer(origin.state, dtype=torch.uint8)
         else:
             raise RequestError("The state is not of this model's size.")
@@ -61,34 +61,36 @@ class Resumer:
         self._following -= {request_id, *(f.id for f in self._followers.pop(request_id, ()))}
         sequence = self._scheduler.running.get(request_id)
         # Or a prompt that outlasts its client's patience would never be read, however often sent.
-        if sequence and sequence.consumed and not sequence.generated:
+        if sequence and sequence.num_computed and not sequence.generated:
             self._save(sequence)
 
     def start(self, sequence: Sequence) -> None:
         """Fill its slot, and set what it has consumed and where it pauses."""
         request, state = sequence.request, self._origins.pop(sequence.request.id, None)
         end = len(request.prompt) - 1
-        pauses = {end} if request.id in self._followers else set()
+        snapshot_positions = {end} if request.id in self._followers else set()
         if origin := request.origin:
             tokens = chain.pack(request.prompt[:end])
             skippable = request.unscored - 1 if request.score_prompt else end
             skipped = tokens[: skippable * chain.TOKEN_BYTES]
-            if found := self.snapshots.longest(origin.name, skipped, origin.holder):
-                sequence.consumed, state = found
+            if found := self.snapshots.longest(origin.name, skipped, origin.referrer):
+                sequence.num_computed, state = found
             if self._takes_snapshots:
-                pauses = {self.snapshots.divergence(origin.name, tokens), end}
-        sequence.pauses = sorted(pause for pause in pauses if pause > sequence.consumed)
+                snapshot_positions = {self.snapshots.divergence(origin.name, tokens), end}
+        sequence.snapshot_positions = sorted(
+            position for position in snapshot_positions if position > sequence.num_computed
+        )
         if state is None:
-            self._states[sequence.slot].zero_()
+            self._state_bytes[sequence.slot].zero_()
         else:
-            self._states[sequence.slot].copy_(state)
-            if sequence.consumed == end:
+            self._state_bytes[sequence.slot].copy_(state)
+            if sequence.num_computed == end:
                 self._save(sequence)
         self._lead(sequence)
 
     def advanced(self, sequence: Sequence, finished: bool) -> None:
-        if sequence.pauses and sequence.pauses[0] == sequence.consumed:
-            del sequence.pauses[0]
+        if sequence.snapshot_positions and sequence.snapshot_positions[0] == sequence.num_computed:
+            del sequence.snapshot_positions[0]
             self._save(sequence)
             self._lead(sequence)
         elif finished and sequence.generated:
@@ -97,8 +99,8 @@ class Resumer:
     def _lead(self, sequence: Sequence) -> None:
         """Before the prompt's last token, its followers go to the front of the queue."""
         request = sequence.request
-        if request.id in self._followers and sequence.consumed == len(request.prompt) - 1:
-            state = self._states[sequence.slot].clone()
+        if request.id in self._followers and sequence.num_computed == len(request.prompt) - 1:
+            state = self._state_bytes[sequence.slot].clone()
             for follower in reversed(self._followers.pop(request.id)):
                 if follower.id in self._following:
                     self._following.remove(follower.id)
@@ -107,5 +109,7 @@ class Resumer:
 
     def _save(self, sequence: Sequence) -> None:
         if (origin := sequence.request.origin) and self._takes_snapshots:
-            tokens = chain.pack(sequence.tokens[: sequence.consumed])
-            self.snapshots.save(origin.name, tokens, origin.holder, self._states[sequence.slot])
+            tokens = chain.pack(sequence.tokens[: sequence.num_computed])
+            self.snapshots.save(
+                origin.name, tokens, origin.referrer, self._state_bytes[sequence.slot]
+            )

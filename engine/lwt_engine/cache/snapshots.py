@@ -24,12 +24,12 @@ _BOOKKEEPING_BYTES = 2048
 @dataclass(eq=False, slots=True)
 class _Snapshot:
     name: bytes
-    path: bytes
+    token_key: bytes
     """The name that its request began from, then the tokens read since."""
     state: Tensor
     cost: int
-    holders: set[str] = field(default_factory=set)
-    keepers: set[str] = field(default_factory=set)
+    referrers: set[str] = field(default_factory=set)
+    pinned_by: set[str] = field(default_factory=set)
     """The holders whose next turn starts from it."""
 
 
@@ -46,21 +46,21 @@ class _Tier:
         return sum(self._used)
 
     def enter(self, snapshot: _Snapshot) -> None:
-        self._queues[bool(snapshot.keepers)][snapshot] = None
-        self._used[bool(snapshot.keepers)] += snapshot.cost
+        self._queues[bool(snapshot.pinned_by)][snapshot] = None
+        self._used[bool(snapshot.pinned_by)] += snapshot.cost
 
     def leave(self, snapshot: _Snapshot) -> bool:
         """Whether it was here."""
-        for kept, queue in enumerate(self._queues):
+        for pinned, queue in enumerate(self._queues):
             if snapshot in queue:
                 del queue[snapshot]
-                self._used[kept] -= snapshot.cost
+                self._used[pinned] -= snapshot.cost
                 return True
         return False
 
     def evict(self) -> _Snapshot:
-        loose, kept = self._used
-        self.leave(oldest := next(iter(self._queues[kept > loose])))
+        loose, pinned = self._used
+        self.leave(oldest := next(iter(self._queues[pinned > loose])))
         return oldest
 
 
@@ -76,8 +76,8 @@ class Snapshots:
         self._mover, self._may_move = ThreadPoolExecutor(1), Semaphore(max(1, on_gpu // 2))
         self._side_stream = torch.Stream(device) if device != CPU else None
         self._by_name: dict[bytes, _Snapshot] = {}
-        self._by_holder: dict[str, set[_Snapshot]] = {}
-        self._paths = Prefixes()
+        self._by_referrer: dict[str, set[_Snapshot]] = {}
+        self._token_keys = Prefixes()
         # Taken now, so that a GPU without the room fails at the start.
         _ = [self._allocate(self._gpu) for _ in range(on_gpu)]
 
@@ -89,53 +89,53 @@ class Snapshots:
         snapshot = self._by_name.get(name)
         return None if snapshot is None else snapshot.state
 
-    def longest(self, origin: bytes, tokens: bytes, holder: str) -> tuple[int, Tensor] | None:
+    def longest(self, origin: bytes, tokens: bytes, referrer: str) -> tuple[int, Tensor] | None:
         """The snapshot that has read the most of `tokens` after `origin`, and how many."""
-        path = self._paths.longest_prefix(origin + tokens) or origin
-        read = path[chain.NAME_BYTES :]
+        token_key = self._token_keys.longest_prefix(origin + tokens) or origin
+        read = token_key[chain.NAME_BYTES :]
         if (snapshot := self._by_name.get(chain.extend(origin, read))) is None:
             return None
-        self._use(snapshot, holder)
+        self._use(snapshot, referrer)
         return len(read) // chain.TOKEN_BYTES, snapshot.state
 
     def divergence(self, origin: bytes, tokens: bytes) -> int:
         """How many of `tokens` some snapshot has also read after `origin`, on its way."""
-        shared = self._paths.longest_shared(origin + tokens)
+        shared = self._token_keys.longest_shared(origin + tokens)
         return max(0, shared - chain.NAME_BYTES) // chain.TOKEN_BYTES
 
-    def save(self, origin: bytes, tokens: bytes, holder: str, state: Tensor) -> None:
-        name, path = chain.extend(origin, tokens), origin + tokens
+    def save(self, origin: bytes, tokens: bytes, referrer: str, state: Tensor) -> None:
+        name, token_key = chain.extend(origin, tokens), origin + tokens
         if (snapshot := self._by_name.get(name)) is None:
-            cost = self._state_bytes + len(path) + _BOOKKEEPING_BYTES
+            cost = self._state_bytes + len(token_key) + _BOOKKEEPING_BYTES
             tier = self._gpu if cost <= self._gpu.budget else self._memory
             if not self._make_room(tier, cost):
                 return
-            snapshot = _Snapshot(name, path, self._allocate(tier).copy_(state), cost)
+            snapshot = _Snapshot(name, token_key, self._allocate(tier).copy_(state), cost)
             self._by_name[name] = snapshot
-            self._paths.add(path)
+            self._token_keys.add(token_key)
             tier.enter(snapshot)
-        self._use(snapshot, holder)
+        self._use(snapshot, referrer)
 
-    def keep(self, holder: str, names: list[bytes]) -> None:
+    def pin(self, referrer: str, names: list[bytes]) -> None:
         """These, and no others, are where the holder's next turn starts."""
-        for snapshot in [s for s in self._by_holder.get(holder, ()) if holder in s.keepers]:
-            snapshot.keepers.remove(holder)
-            self._use(snapshot, holder)
+        for snapshot in [s for s in self._by_referrer.get(referrer, ()) if referrer in s.pinned_by]:
+            snapshot.pinned_by.remove(referrer)
+            self._use(snapshot, referrer)
         for snapshot in filter(None, map(self._by_name.get, reversed(names))):
-            snapshot.keepers.add(holder)
-            self._use(snapshot, holder)
+            snapshot.pinned_by.add(referrer)
+            self._use(snapshot, referrer)
 
-    def forget(self, holder: str) -> None:
-        self.keep(holder, [])
-        for snapshot in self._by_holder.pop(holder, ()):
-            snapshot.holders.remove(holder)
-            if not snapshot.holders:
+    def forget(self, referrer: str) -> None:
+        self.pin(referrer, [])
+        for snapshot in self._by_referrer.pop(referrer, ()):
+            snapshot.referrers.remove(referrer)
+            if not snapshot.referrers:
                 self._leave(snapshot)
                 self._drop(snapshot)
 
-    def _use(self, snapshot: _Snapshot, holder: str) -> None:
-        snapshot.holders.add(holder)
-        self._by_holder.setdefault(holder, set()).add(snapshot)
+    def _use(self, snapshot: _Snapshot, referrer: str) -> None:
+        snapshot.referrers.add(referrer)
+        self._by_referrer.setdefault(referrer, set()).add(snapshot)
         self._leave(snapshot).enter(snapshot)
 
     def _leave(self, snapshot: _Snapshot) -> _Tier:
@@ -174,11 +174,11 @@ class Snapshots:
 
     def _drop(self, snapshot: _Snapshot) -> None:
         del self._by_name[snapshot.name]
-        self._paths.remove(snapshot.path)
-        for holder in snapshot.holders:
-            self._by_holder[holder].remove(snapshot)
-            if not self._by_holder[holder]:
-                del self._by_holder[holder]
+        self._token_keys.remove(snapshot.token_key)
+        for referrer in snapshot.referrers:
+            self._by_referrer[referrer].remove(snapshot)
+            if not self._by_referrer[referrer]:
+                del self._by_referrer[referrer]
 
     def _allocate(self, tier: _Tier) -> Tensor:
         return tier.arena.empty(self._state_bytes, dtype=torch.uint8)

@@ -9,14 +9,14 @@ from lwt_engine.devices.host import Host, access_faults
 from lwt_engine.errors import DeviceError
 from lwt_engine.ops.interface import Ops
 from lwt_engine.ops.reference import ReferenceOps
-from lwt_engine.shared.settings import ComputePath, Weights
+from lwt_engine.shared.settings import ComputePath, WeightFormat
 
 # A GPU needs long steps to be kept busy, and a few rows cannot hide the host's work on a step.
 GPU_PREFILL_BUDGET = 2048
-GPU_TOKENS_A_SYNC = 8
-GPU_BESIDE_REPLIES = 256
+GPU_TOKENS_PER_SYNC = 8
+GPU_PREFILL_BUDGET_WHILE_DECODING = 256
 
-_TYPES: dict[Weights, torch.dtype] = {"float16": torch.float16, "int8": torch.int8}
+_TYPES: dict[WeightFormat, torch.dtype] = {"float16": torch.float16, "int8": torch.int8}
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Backend:
-    path: ComputePath
+    compute_path: ComputePath
     ops: Ops[Any]
     description: str
     prefill_budget: int = 256
-    tokens_a_sync: int = 1
-    beside_replies: int = 6
+    tokens_per_sync: int = 1
+    prefill_budget_while_decoding: int = 6
     """Prompt tokens that take about as long as one reply's step."""
 
 
@@ -47,28 +47,35 @@ def find_gpu() -> Gpu:
     return Gpu(torch.device("cuda", 0), card.name, architecture.partition(":")[0])
 
 
-def cpu_backend(threads: int | None, weights: Weights = "float16") -> Backend:
+def cpu_backend(threads: int | None, weight_format: WeightFormat = "float16") -> Backend:
     # Each back end's libraries are imported only for it: a machine may have just one's.
     import joblib
 
     from lwt_engine.ops.cpu.backend import CpuOps
 
     # joblib's count respects affinity and a container's CPU quota.
-    ops = CpuOps(threads or joblib.cpu_count(only_physical_cores=True), _TYPES[weights])
+    ops = CpuOps(threads or joblib.cpu_count(only_physical_cores=True), _TYPES[weight_format])
     torch.set_num_threads(ops.threads)
     return Backend("cpu", ops, f"cpu, {ops.threads} thread{'s' if ops.threads > 1 else ''}")
 
 
-def gpu_backend(gpu: Gpu, path: ComputePath, weights: Weights = "float16") -> Backend:
+def gpu_backend(
+    gpu: Gpu, compute_path: ComputePath, weight_format: WeightFormat = "float16"
+) -> Backend:
     description = f"{gpu.name}, {gpu.architecture}"
-    if path == "torch":
-        return Backend(path, ReferenceOps(gpu.device, _TYPES[weights]), description)
+    if compute_path == "torch":
+        return Backend(compute_path, ReferenceOps(gpu.device, _TYPES[weight_format]), description)
 
     from lwt_engine.ops.gpu.backend import GpuOps
 
-    ops = GpuOps(gpu.device, path == "graphs", _TYPES[weights])
+    ops = GpuOps(gpu.device, compute_path == "graphs", _TYPES[weight_format])
     return Backend(
-        path, ops, description, GPU_PREFILL_BUDGET, GPU_TOKENS_A_SYNC, GPU_BESIDE_REPLIES
+        compute_path,
+        ops,
+        description,
+        GPU_PREFILL_BUDGET,
+        GPU_TOKENS_PER_SYNC,
+        GPU_PREFILL_BUDGET_WHILE_DECODING,
     )
 
 

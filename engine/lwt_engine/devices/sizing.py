@@ -8,8 +8,8 @@ from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.interface import CPU
-from lwt_engine.shared.settings import MOST_SLOTS, NO_SNAPSHOTS, Budgets
-from lwt_engine.step.sampler import BYTES_A_TOKEN
+from lwt_engine.shared.settings import MAX_SLOTS, NO_SNAPSHOTS, Budgets
+from lwt_engine.step.sampler import BYTES_PER_TOKEN
 
 
 def start_engine(
@@ -25,9 +25,9 @@ def start_engine(
     """
     model = load_model(folder, backend.ops)
     config = model.config
-    each = config.state_bytes + BYTES_A_TOKEN * config.vocab_size
+    each = config.state_bytes + BYTES_PER_TOKEN * config.vocab_size
     # The runner adds a scratch slot.
-    slots = slots or max(1, min(pool_bytes // each - 1, MOST_SLOTS))
+    slots = slots or max(1, min(pool_bytes // each - 1, MAX_SLOTS))
     needed = (slots + 1) * each
     demand = f"{folder.name} needs {_mebibytes(needed)} for {slots} slot{'s' * (slots > 1)}"
     if needed > pool_bytes:
@@ -35,10 +35,10 @@ def start_engine(
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if backend.ops.device == CPU and needed > host_bytes:
         raise ModelError(f"{demand}, which exceeds this machine's memory; lower --pool-memory.")
-    if backend.path == "cpu":
+    if backend.compute_path == "cpu":
         cache = cache._replace(gpu=0)
-    pace = backend.prefill_budget, backend.tokens_a_sync
-    return Engine(model, slots, *pace, cache, backend.beside_replies)
+    pace = backend.prefill_budget, backend.tokens_per_sync
+    return Engine(model, slots, *pace, cache, backend.prefill_budget_while_decoding)
 
 
 def _mebibytes(size: int) -> str:

@@ -32,8 +32,8 @@ def call_op(ops: Ops[Any], name: str, rows: int, *arguments: Any) -> tuple[Tenso
         cut = (copy.values[:count] if isinstance(copy, Rows) else copy for copy in copies)
         results.append(getattr(ops, name)(*cut))
 
-    most_rows = next(len(copy.values) for copy in copies if isinstance(copy, Rows))
-    program = ops.prepare((stage, most_rows))
+    max_rows = next(len(copy.values) for copy in copies if isinstance(copy, Rows))
+    program = ops.prepare((stage, max_rows))
     program(rows)
     return results[-1][:rows].cpu(), copies
 

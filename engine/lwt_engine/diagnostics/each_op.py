@@ -15,7 +15,7 @@ from lwt_engine.diagnostics.near_ties import CautiousOps, largest_error
 from lwt_engine.diagnostics.untrained import untrained_weights
 from lwt_engine.messages import Sampling
 from lwt_engine.models.families import FAMILIES
-from lwt_engine.ops.interface import CPU, Experts, Ops, Packing, SamplerState
+from lwt_engine.ops.interface import CPU, Batch, Experts, Ops, SamplerState
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.step.sampler import Sampler
@@ -25,7 +25,7 @@ TOLERANCE = 2e-3
 
 # Between them, these reach every size of tile.
 ROW_COUNTS = (1, 9, 200, 2100)
-_MOST_SEQUENCES = 8
+_MAX_SEQUENCES = 8
 _SAMPLINGS = (
     Sampling(temperature=0, repetition_penalty=1.5),
     Sampling(temperature=0.7, top_k=40, presence_penalty=1, logit_bias={1: 5}),
@@ -42,7 +42,7 @@ def op_errors(ops: Ops[Any], config: ModelConfig, row_counts: tuple[int, ...]) -
     errors: dict[str, float] = {}
     config = msgspec.structs.replace(config, layers=1)
     weights = {name: weight.half().float() for name, weight in untrained_weights(config).items()}
-    reference = CautiousOps(weights=ops.weights)
+    reference = CautiousOps(weight_format=ops.weight_format)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for name, rows, arguments in (c for n in row_counts for c in _cases(config, weights, n)):
@@ -93,21 +93,21 @@ class _Spy:
 
 def _cases(config: ModelConfig, weights: dict[str, Tensor], rows: int) -> Iterator[Case]:
     """The calls that an untrained model makes, on a few short sequences and a long one."""
-    sequences, longest = min(max(1, rows // 3), _MOST_SEQUENCES), config.max_context or rows
+    sequences, longest = min(max(1, rows // 3), _MAX_SEQUENCES), config.max_context or rows
     lengths = [1] * (sequences - 1) + [min(rows - sequences + 1, longest)]
     starts, positions = [0, *accumulate(lengths)], torch.cat([torch.arange(n) for n in lengths])
-    packing = Packing(torch.tensor(starts), torch.randperm(sequences), positions=positions)
+    batch = Batch(torch.tensor(starts), torch.randperm(sequences), positions=positions)
     spy = _Spy()
     model = FAMILIES[config.model_type](config, weights.__getitem__, cast(Ops[Any], spy))
     tokens = torch.randint(config.vocab_size, (starts[-1],))
-    hidden = model.forward(tokens, packing, torch.randn(sequences, *config.state_shape))
-    logits = model.logits(spy.take_rows(hidden, packing.starts[1:] - 1))
+    hidden = model.forward(tokens, batch, torch.randn(sequences, *config.state_shape))
+    logits = model.logits(spy.take_rows(hidden, batch.starts[1:] - 1))
 
     sampler = Sampler(sequences, config.vocab_size, CPU)
     for slot in range(sequences):
         sampler.reset(slot, _SAMPLINGS[slot % len(_SAMPLINGS)])
     sampler.state.counts.random_(2)
-    spy.sample(4 * logits, packing.slots, torch.rand(sequences), sampler.state)
+    spy.sample(4 * logits, batch.slots, torch.rand(sequences), sampler.state)
     for name, arguments in spy.calls.values():
         place = int(name == "take_rows")
         marked = *arguments[:place], Rows(arguments[place]), *arguments[place + 1 :]

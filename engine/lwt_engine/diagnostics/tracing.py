@@ -48,15 +48,22 @@ class TracingEngine(Engine):
         model = copy.copy(engine.model)
         self._tap = _Tap(model.ops, model.config.layers)
         model.ops = cast(Ops[Any], self._tap)
-        super().__init__(model, 1, _ROWS, beside_replies=engine.scheduler.beside_replies)
+        super().__init__(
+            model,
+            1,
+            _ROWS,
+            prefill_budget_while_decoding=engine.scheduler.prefill_budget_while_decoding,
+        )
 
     def _record(self, chunk: Chunk, update: Update) -> Update:
         rows, banks = chunk.length, self.config.timescales
-        losses = [-g[:rows].expm1().reshape(rows, banks, -1).mean(2) for g in self._tap.log_gates]
+        forget_rates = [
+            -g[:rows].expm1().reshape(rows, banks, -1).mean(2) for g in self._tap.log_gates
+        ]
         routers = self._tap.routers
         routes = [ReferenceOps().route(scores[:rows], experts) for scores, experts in routers]
         update.trace = Trace(
-            losses=_by_token(losses, rows),
+            forget_rates=_by_token(forget_rates, rows),
             experts=_by_token([chosen for chosen, _ in routes], rows),
             expert_weights=_by_token([weights for _, weights in routes], rows),
             expert_count=routers[0][0].shape[1] if routers else 0,

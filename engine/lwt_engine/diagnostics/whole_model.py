@@ -19,9 +19,9 @@ from lwt_engine.messages import Request, Sampling, Score, Update
 from lwt_engine.models.base import AnyModel
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.gpu.program import bucket_sizes
-from lwt_engine.ops.interface import CPU, Packing
+from lwt_engine.ops.interface import CPU, Batch
 from lwt_engine.ops.reference import ReferenceOps
-from lwt_engine.step.runner import MOST_SCORED_ROWS
+from lwt_engine.step.runner import MAX_SCORED_ROWS
 from lwt_engine.step.sampler import Sampler
 
 TOLERANCE = 0.01
@@ -29,7 +29,7 @@ TOLERANCE = 0.01
 
 _REPLY_TOKENS = 3
 _TEXTS_AT_ONCE = 8
-_MOST_COMPARED_TOKENS = 40
+_MAX_COMPARED_TOKENS = 40
 _PROMPT_LENGTHS = (21, 5, 37, 21)
 # Whatever the penalty does to a reply's tokens, the top_k stay among those that are reported.
 _TOP_LOGPROBS = 8
@@ -47,7 +47,7 @@ class _Probe(NamedTuple):
 
     @property
     def text(self) -> tuple[int, ...]:
-        return (*self.request.prompt, *(token for token, _ in self.reply))[:_MOST_COMPARED_TOKENS]
+        return (*self.request.prompt, *(token for token, _ in self.reply))[:_MAX_COMPARED_TOKENS]
 
 
 def check_engine(engine: Engine, folder: Path) -> float:
@@ -59,12 +59,14 @@ def check_engine(engine: Engine, folder: Path) -> float:
     # In each bucket the first run captures the graph, and the others replay it.
     for turn, fullness in enumerate((0.5, 1, 0)):
         for budget, lengths in _batches(scheduler.slots, usual_budget, fullness, longest):
-            batch = [texts.request(i, i + turn, min(n, longest)) for i, n in enumerate(lengths)]
+            group = [texts.request(i, i + turn, min(n, longest)) for i, n in enumerate(lengths)]
             scheduler.prefill_budget = budget
-            updates = engine.run(*batch)
-            probes += [_probe(request, updates[request.id]) for request in batch]
+            updates = engine.run(*group)
+            probes += [_probe(request, updates[request.id]) for request in group]
     scheduler.prefill_budget = usual_budget
-    error = _logprob_error(probes, load_model(folder, CautiousOps(weights=engine.weights)))
+    error = _logprob_error(
+        probes, load_model(folder, CautiousOps(weight_format=engine.weight_format))
+    )
     if error > TOLERANCE:
         raise MismatchError(f"Log-probabilities differ from the reference's by up to {error:.2g}.")
     # Rounding can move a draw across a boundary, once in some 100,000 tokens.
@@ -82,7 +84,7 @@ class _Texts:
     def __init__(self, vocab_size: int) -> None:
         generator = random.Random(0)
         self._texts = [
-            generator.choices(range(vocab_size), k=_MOST_COMPARED_TOKENS) for _ in _SAMPLINGS
+            generator.choices(range(vocab_size), k=_MAX_COMPARED_TOKENS) for _ in _SAMPLINGS
         ]
 
     def request(self, request_id: int, variant: int, length: int) -> Request:
@@ -96,8 +98,8 @@ def _batches(
 ) -> Iterator[tuple[int, list[int]]]:
     """A prefill budget and prompt lengths, to reach each bucket and fill it this far."""
 
-    def counts(most: int) -> list[int]:
-        spans = pairwise([0, *bucket_sizes(most)])
+    def counts(limit: int) -> list[int]:
+        spans = pairwise([0, *bucket_sizes(limit)])
         return [smaller + 1 + int(fullness * (size - smaller - 1)) for smaller, size in spans]
 
     for replies in counts(slots):
@@ -109,7 +111,7 @@ def _batches(
                 break
             lengths.append(length)
         yield budget, [*lengths, min(rows, budget) - sum(lengths)]
-    for scored in counts(min(budget, MOST_SCORED_ROWS)):
+    for scored in counts(min(budget, MAX_SCORED_ROWS)):
         yield budget, [scored + 1]
     # Prompts that go on from a state, beside a reply.
     yield min(budget, 7), [1, 13, 13]
@@ -138,13 +140,13 @@ def _reference_logprobs(texts: list[tuple[int, ...]], model: AnyModel) -> list[l
     """Not through an engine, which would refuse the NaN that follows a near tie."""
     results = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        batch = texts[first : first + _TEXTS_AT_ONCE]
-        tokens = torch.tensor([token for text in batch for token in text[:-1]])
-        lengths = [len(text) - 1 for text in batch]
-        starts, slots = torch.tensor([0, *accumulate(lengths)]), torch.arange(len(batch))
-        packing = Packing(starts, slots, positions=torch.cat([torch.arange(n) for n in lengths]))
-        hidden = model.forward(tokens, packing, torch.zeros(len(batch), *model.config.state_shape))
-        following = torch.tensor([[token] for text in batch for token in text[1:]])
+        group = texts[first : first + _TEXTS_AT_ONCE]
+        tokens = torch.tensor([token for text in group for token in text[:-1]])
+        lengths = [len(text) - 1 for text in group]
+        starts, slots = torch.tensor([0, *accumulate(lengths)]), torch.arange(len(group))
+        batch = Batch(starts, slots, positions=torch.cat([torch.arange(n) for n in lengths]))
+        hidden = model.forward(tokens, batch, torch.zeros(len(group), *model.config.state_shape))
+        following = torch.tensor([[token] for text in group for token in text[1:]])
         logprobs = model.logits(hidden).log_softmax(1).gather(1, following)
         results += [part.tolist() for part in logprobs.flatten().split_with_sizes(lengths)]
     return results
@@ -168,7 +170,7 @@ def _runs_ahead_right(engine: Engine) -> bool:
 
     def reply(top_logprobs: int | None) -> list[int | None]:
         sampling = Sampling(temperature=2, ignore_eos=True, seed=0)
-        request = Request(0, [0], 1 + engine.tokens_a_sync, sampling, top_logprobs)
+        request = Request(0, [0], 1 + engine.tokens_per_sync, sampling, top_logprobs)
         return [update.token for update in engine.run(request)[0]]
 
     return reply(None) == reply(0)

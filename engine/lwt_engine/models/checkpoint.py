@@ -61,7 +61,7 @@ def check_floats(label: str, tensor: Tensor, limit: torch.dtype) -> None:
         raise ModelError(f"{label} holds NaN or a value beyond {_name(limit)}'s range.")
 
 
-def fingerprint(folder: Path, weights: torch.dtype = torch.float16) -> str:
+def fingerprint(folder: Path, weight_format: torch.dtype = torch.float16) -> str:
     """Of all that a state depends on. Stores and exports hold it, so it must stay as it is.
 
     A key at its default is left out, so that a new key changes no model's fingerprint.
@@ -76,7 +76,7 @@ def fingerprint(folder: Path, weights: torch.dtype = torch.float16) -> str:
     for path in weight_files(folder):
         with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
-    precision = _name(FAMILIES[config.model_type].matrix_type or weights)
+    precision = _name(FAMILIES[config.model_type].matrix_type or weight_format)
     digest.update(msgspec.json.encode(wiring | {"precision": precision}, order="sorted"))
     return digest.hexdigest()
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
-from lwt_engine.ops.interface import Experts, Matrix, Norm, Packing
+from lwt_engine.ops.interface import Batch, Experts, Matrix, Norm
 from lwt_engine.shared.configs.lwt import LWTConfig
 
-_LEAST_SQUARED_LENGTH = 1e-12
+_MIN_SQUARED_LENGTH = 1e-12
 
 
 @dataclass(frozen=True)
@@ -81,18 +81,18 @@ class LWT(Model[LWTConfig, Matrix]):
         self.final_norm = load.norm("final_norm", eps)
         size = config.head_dim
         gain = load.constant(size**-0.5, 2 * config.heads * size)
-        self._to_unit_length = Norm(gain, _LEAST_SQUARED_LENGTH / size)
+        self._to_unit_length = Norm(gain, _MIN_SQUARED_LENGTH / size)
 
-    def forward(self, tokens: Tensor, packing: Packing, pool: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
         ops = self.ops
         _, banks, heads, size, _ = self.config.state_shape
         x = ops.embed(tokens, self.head)
-        for layer, states in zip(self.layers, pool.unbind(1), strict=True):
+        for layer, layer_states in zip(self.layers, states.unbind(1), strict=True):
             projected = ops.linear(x, layer.q_k_v_gate, layer.mix_norm, gate_bias=layer.gate_bias)
             q_k, v, log_gate = projected.tensor_split([2 * heads * size, 3 * heads * size], dim=1)
             q, k, v = (p.view(-1, 1, heads, size) for p in (*self._map(q_k).chunk(2, dim=1), v))
             log_gate = log_gate.view(len(x), banks, heads, -1)
-            y = ops.recurrence(q, k, v, log_gate, size**-0.5, states, packing)
+            y = ops.recurrence(q, k, v, log_gate, size**-0.5, layer_states, batch)
             x = self._merge(y.flatten(1), layer, x)
             x = ops.experts(x, layer.experts, layer.moe_norm)
         return x

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
-from lwt_engine.ops.interface import Matrix, Norm, Packing, TimeSteps
+from lwt_engine.ops.interface import Batch, Matrix, Norm, TimeSteps
 from lwt_engine.shared.configs.mamba2 import Mamba2Config
 
 _EMBEDDING, _HEAD = "backbone.embeddings.weight", "lm_head.weight"
@@ -69,7 +69,7 @@ class Mamba2(Model[Mamba2Config, Matrix]):
 
     def _load(self, load: Loader[Matrix]) -> None:
         config, eps = self.config, self.config.norm_eps
-        least_step, most_step = config.time_step_limit
+        min_step, max_step = config.time_step_limit
 
         def layer(prefix: str) -> Layer[Matrix]:
             at = prefix + "mixer."
@@ -84,8 +84,8 @@ class Mamba2(Model[Mamba2Config, Matrix]):
                 steps=TimeSteps(
                     bias=load.floats(at + "dt_bias"),
                     rate=load.floats(at + "A_log").exp(),
-                    least=least_step,
-                    most=math.inf if most_step is None else most_step,
+                    min_step=min_step,
+                    max_step=math.inf if max_step is None else max_step,
                 ),
                 skip=load.floats(at + "D"),
                 gated_norm=load.norm(at + "norm.weight", eps),
@@ -98,24 +98,24 @@ class Mamba2(Model[Mamba2Config, Matrix]):
         self.layers = [layer(_LAYER.format(index)) for index in range(config.layers)]
         self.final_norm = load.norm(_FINAL_NORM, eps)
 
-    def forward(self, tokens: Tensor, packing: Packing, pool: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
         ops, config = self.ops, self.config
         inner, groups, key_size = config.inner_dim, config.groups, config.state_size
         grid = groups, config.heads // groups
         x = ops.embed(tokens, self.embedding)
-        for layer, state in zip(self.layers, pool.unbind(1), strict=True):
-            states, recent = state.tensor_split([inner * key_size], dim=1)
-            states = states.view(-1, *grid, key_size, config.head_dim)
+        for layer, state in zip(self.layers, states.unbind(1), strict=True):
+            recurrent, recent = state.tensor_split([inner * key_size], dim=1)
+            recurrent = recurrent.view(-1, *grid, key_size, config.head_dim)
             recent = recent.view(-1, config.conv_kernel - 1, config.conv_dim)
 
             projected = self._biased(ops.linear(x, layer.in_proj, layer.norm), layer.in_bias)
             z, mixed, step = projected.tensor_split([inner, inner + config.conv_dim], dim=1)
-            mixed = ops.convolve(mixed, layer.taps, layer.conv_bias, recent, packing)
+            mixed = ops.convolve(mixed, layer.taps, layer.conv_bias, recent, batch)
             u, k, q = mixed.tensor_split([inner, inner + groups * key_size], dim=1)
             v, log_gate = ops.discretize(u, step, layer.steps).tensor_split([inner], dim=1)
             q, k = (part.view(-1, groups, 1, key_size) for part in (q, k))
             v, log_gate = (part.view(len(x), *grid, -1) for part in (v, log_gate))
-            y = ops.recurrence(q, k, v, log_gate, 1.0, states, packing)
+            y = ops.recurrence(q, k, v, log_gate, 1.0, recurrent, batch)
             y = ops.gate(y.flatten(1), u, layer.skip, z)
             if groups == 1:
                 x = ops.linear(y, layer.out_proj, layer.gated_norm, residual=x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
-from lwt_engine.ops.interface import Matrix, Norm, Packing
+from lwt_engine.ops.interface import Batch, Matrix, Norm
 from lwt_engine.shared.configs.microgpt import MicroGPTConfig
 
 _NORM_EPS = 1e-5
@@ -47,14 +47,14 @@ class MicroGPT(Model[MicroGPTConfig, Matrix]):
         self.head = load.matrix("lm_head")
         self.norm = Norm(load.constant(1, self.config.dim), _NORM_EPS)
 
-    def forward(self, tokens: Tensor, packing: Packing, pool: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
         ops = self.ops
-        assert packing.positions is not None
-        place = ops.embed(packing.positions[: len(tokens)], self.positions)
+        assert batch.positions is not None
+        place = ops.embed(batch.positions[: len(tokens)], self.positions)
         x = ops.add_up(place, 1, residual=ops.embed(tokens, self.embedding))
         x = ops.normalize(x, self.norm, self.config.dim)
-        for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
-            y = ops.attend(ops.linear(x, layer.q_k_v, self.norm), cache, packing)
+        for layer, cache in zip(self.layers, states.unbind(1), strict=True):
+            y = ops.attend(ops.linear(x, layer.q_k_v, self.norm), cache, batch)
             x = ops.linear(y, layer.out, residual=x)
             y = ops.activate(ops.linear(x, layer.up, self.norm), "relu")
             x = ops.linear(y, layer.down, residual=x)

@@ -45,16 +45,16 @@ class Experts(Generic[Matrix]):
 
 @dataclass(frozen=True)
 class TimeSteps:
-    """Each head's `step = clamp(softplus(x + bias), least, most)`, and its rate of decay."""
+    """Each head's `step = clamp(softplus(x + bias), min_step, max_step)`, and its rate of decay."""
 
     bias: Tensor
     rate: Tensor
-    least: float
-    most: float
+    min_step: float
+    max_step: float
 
 
 @dataclass(frozen=True)
-class Packing:
+class Batch:
     """Sequence `i` owns rows `starts[i]:starts[i + 1]` and the state in `slots[i]`.
 
     Trailing sequences may be empty, so the buffers keep one size from step to step.
@@ -62,7 +62,7 @@ class Packing:
 
     starts: Tensor
     slots: Tensor
-    one_token_each: bool = False
+    is_decode: bool = False
     """A promise that no sequence has more."""
     positions: Tensor | None = None
     """For each row, how many tokens its state has read before it."""
@@ -101,7 +101,7 @@ class Ops(Protocol[Matrix]):
     """
 
     device: torch.device
-    weights: torch.dtype
+    weight_format: torch.dtype
     """Of the matrices whose model leaves it open. With int8, see `int8.py`; a back end may then
     also round a product's input to 8 bits, in the same blocks."""
 
@@ -134,11 +134,11 @@ class Ops(Protocol[Matrix]):
         """`residual` plus the sum of the equal parts that each row is cut into."""
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
     ) -> Tensor:
         """SiLU of a causal convolution of each channel. `taps` is [width, channels], oldest first.
 
-        `pool` is [slots, width - 1, channels], and is left with each sequence's last inputs.
+        `states` is [slots, width - 1, channels], and is left with each sequence's last inputs.
         """
 
     def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
@@ -147,10 +147,10 @@ class Ops(Protocol[Matrix]):
     def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
         """`(y + skip · x) · SiLU(z)`, where `skip` has a number for each head. `y` is dense."""
 
-    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
-        """Causal softmax attention. Keys and values go into `pool` at their rows' positions.
+    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """Causal softmax attention. Keys and values go into `states` at their rows' positions.
 
-        `pool` is [slots, 2, window, heads, size], and `q_k_v` is dense.
+        `states` is [slots, 2, window, heads, size], and `q_k_v` is dense.
         """
 
     def recurrence(
@@ -160,12 +160,12 @@ class Ops(Protocol[Matrix]):
         v: Tensor,
         log_gate: Tensor,
         scale: float,
-        pool: Tensor,
-        packing: Packing,
+        states: Tensor,
+        batch: Batch,
     ) -> Tensor:
         """For each token, `S = exp(log_gate) · S + kᵀv` in place, then `y = scale · q · S`.
 
-        `pool` is [slots, A, B, K, V]: each slot holds an A by B grid of states. `q`, `k` and
+        `states` is [slots, A, B, K, V]: each slot holds an A by B grid of states. `q`, `k` and
         `log_gate` broadcast to [tokens, A, B, K], and `v` to [tokens, A, B, V], so an axis of
         size 1 is shared by that group of states or, in the gate, by all key channels.
         Returns `y` unmerged, as [tokens, A, B, V].

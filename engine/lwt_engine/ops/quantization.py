@@ -9,16 +9,16 @@ BLOCK = 64
 PEAK = 127
 # With the 7 of an integer these fill a float16, so that their product is exact there.
 _SCALE_BITS = 4
-_LEAST_HALF = 2.0**-24
+_MIN_HALF = 2.0**-24
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Integers of the same shape, and float16 scales [..., outputs, blocks]."""
     inputs = weight.shape[-1]
     blocks = torch.unflatten(functional.pad(weight, (0, -inputs % BLOCK)), -1, (-1, BLOCK))
-    least = blocks.abs().amax(-1).float() / PEAK
-    unit = torch.exp2(least.frexp().exponent - _SCALE_BITS).clamp_min(_LEAST_HALF)
-    scales = (least / unit).ceil().clamp_min(1) * unit
+    smallest = blocks.abs().amax(-1).float() / PEAK
+    unit = torch.exp2(smallest.frexp().exponent - _SCALE_BITS).clamp_min(_MIN_HALF)
+    scales = (smallest / unit).ceil().clamp_min(1) * unit
     integers = (blocks / scales[..., None]).round_().to(torch.int8)
     return integers.flatten(-2)[..., :inputs], scales.half()
 

@@ -11,9 +11,9 @@ from lwt_engine.ops.interface import (
     CPU,
     NOT_FINITE,
     Activation,
+    Batch,
     Experts,
     Norm,
-    Packing,
     SamplerState,
     Stage,
     TimeSteps,
@@ -32,13 +32,15 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 class ReferenceOps:
-    def __init__(self, device: torch.device = CPU, weights: torch.dtype = torch.float32) -> None:
-        self.device, self.weights = device, weights
+    def __init__(
+        self, device: torch.device = CPU, weight_format: torch.dtype = torch.float32
+    ) -> None:
+        self.device, self.weight_format = device, weight_format
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        if (dtype := dtype or self.weights) == torch.int8:
+        if (dtype := dtype or self.weight_format) == torch.int8:
             weight = dequantize(*quantize(weight))
-        elif self.weights != torch.float32:
+        elif self.weight_format != torch.float32:
             weight = weight.to(dtype)
         return weight.to(self.device, torch.float32)
 
@@ -77,32 +79,32 @@ class ReferenceOps:
         return total if residual is None else residual + total
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
     ) -> Tensor:
         y = x.new_empty(x.shape)
-        for slot, start, end in _sequences(packing):
-            inputs = torch.cat([pool[slot], x[start:end]])
+        for slot, start, end in _sequences(batch):
+            inputs = torch.cat([states[slot], x[start:end]])
             y[start:end] = (inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)
-            pool[slot] = inputs[end - start :]
+            states[slot] = inputs[end - start :]
         return functional.silu(y + bias)
 
     def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
-        step = functional.softplus(step + steps.bias).clamp(steps.least, steps.most)
+        step = functional.softplus(step + steps.bias).clamp(steps.min_step, steps.max_step)
         scaled = x.view(*step.shape, -1) * step[..., None]
         return torch.cat([scaled.flatten(1), -steps.rate * step], dim=1)
 
     def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
         return (y + skip.repeat_interleave(x.shape[1] // len(skip)) * x) * functional.silu(z)
 
-    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
-        assert packing.positions is not None
-        heads, size = pool.shape[3:]
-        q_k_v, positions = q_k_v.view(-1, 3, heads, size), packing.positions.tolist()
+    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        assert batch.positions is not None
+        heads, size = states.shape[3:]
+        q_k_v, positions = q_k_v.view(-1, 3, heads, size), batch.positions.tolist()
         y = q_k_v.new_empty(len(q_k_v), heads, size)
-        for slot, start, end in _sequences(packing):
+        for slot, start, end in _sequences(batch):
             for t in range(start, end):
-                pool[slot, :, positions[t]] = q_k_v[t, 1:]
-                keys, values = pool[slot, :, : positions[t] + 1]
+                states[slot, :, positions[t]] = q_k_v[t, 1:]
+                keys, values = states[slot, :, : positions[t] + 1]
                 weights = ((keys * q_k_v[t, 0]).sum(-1) / size**0.5).softmax(0)
                 y[t] = (weights[..., None] * values).sum(0)
         return y.flatten(1)
@@ -114,14 +116,14 @@ class ReferenceOps:
         v: Tensor,
         log_gate: Tensor,
         scale: float,
-        pool: Tensor,
-        packing: Packing,
+        states: Tensor,
+        batch: Batch,
     ) -> Tensor:
-        y = q.new_empty(len(q), *pool.shape[1:3], pool.shape[4])
+        y = q.new_empty(len(q), *states.shape[1:3], states.shape[4])
         gate = log_gate.exp()
-        for slot, start, end in _sequences(packing):
+        for slot, start, end in _sequences(batch):
             for t in range(start, end):
-                state = pool[slot]
+                state = states[slot]
                 state.mul_(gate[t, ..., None]).addcmul_(k[t, ..., None], v[t, ..., None, :])
                 y[t] = (q[t, ..., None, :] @ state).squeeze(-2)
         return y * scale
@@ -165,9 +167,9 @@ class ReferenceOps:
         return run
 
 
-def _sequences(packing: Packing) -> Iterator[tuple[int, int, int]]:
+def _sequences(batch: Batch) -> Iterator[tuple[int, int, int]]:
     """The slot, first row and end of each that has any rows."""
-    spans = zip(packing.slots.tolist(), pairwise(packing.starts.tolist()), strict=True)
+    spans = zip(batch.slots.tolist(), pairwise(batch.starts.tolist()), strict=True)
     return ((slot, start, end) for slot, (start, end) in spans if start < end)
 
 

@@ -19,7 +19,7 @@ from lwt_engine.shared.settings import Budgets
 def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list[Engine]]:
     gpu = no_gpu = None
     try:
-        gpu = None if load.path == "cpu" else backends.find_gpu()
+        gpu = None if load.compute_path == "cpu" else backends.find_gpu()
     except DeviceError as error:
         if load.device == "gpu":
             return wire.LoadFailed(f"The GPU cannot be used. {error}"), []
@@ -28,9 +28,9 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
         connection.sendall(wire.frame(wire.Advice(remedies)))
     try:
         backend = (
-            backends.gpu_backend(gpu, load.path, load.weights)
+            backends.gpu_backend(gpu, load.compute_path, load.weight_format)
             if gpu
-            else backends.cpu_backend(load.threads, load.weights)
+            else backends.cpu_backend(load.threads, load.weight_format)
         )
         engines = [_start(index, backend, load) for index in range(len(load.folders))]
     except ModelError as error:
@@ -40,8 +40,10 @@ def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list
             raise
         return wire.PathFailed(backends.explain(error)), []
     slots = [engine.scheduler.slots for engine in engines]
-    weights = [fingerprint(Path(folder), backend.ops.weights) for folder in load.folders]
-    return wire.Loaded(backend.description, backend.path, slots, weights, no_gpu), engines
+    fingerprints = [fingerprint(Path(folder), backend.ops.weight_format) for folder in load.folders]
+    return wire.Loaded(
+        backend.description, backend.compute_path, slots, fingerprints, no_gpu
+    ), engines
 
 
 def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
@@ -51,7 +53,7 @@ def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
     engine = start_engine(folder, backend, pool_bytes, load.slots, Budgets(*cache))
     engine.runner.end_at(load.ends[index])
     engine.grammars = Grammars(folder, engine.config)
-    if backend.path == "cpu":
+    if backend.compute_path == "cpu":
         engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))
     else:
         check_engine(engine, folder)

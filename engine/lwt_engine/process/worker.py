@@ -64,11 +64,11 @@ def _step(engines: list[Engine], updates: list[Update], may_go_on: Callable[[], 
     while True:
         for engine in engines:
             others = (other for other in engines if other is not engine)
-            updates += engine.step(any(other.scheduler.has_replies for other in others))
+            updates += engine.step(any(other.scheduler.is_decoding for other in others))
         batches += [engine.batch_size for engine in engines if engine.batch_size]
         steps += 1
         has_time = (time.perf_counter() - started) * (steps + 1) / steps < _FRAME_SECONDS
-        is_routine = any(e.has_work for e in engines) and not any(e.has_news for e in engines)
+        is_routine = any(e.has_work for e in engines) and not any(e.must_flush for e in engines)
         if not (has_time and is_routine and may_go_on()):
             return batches
 
@@ -133,12 +133,12 @@ def _obey(command: wire.Command, engines: list[Engine]) -> list[Update]:
             for engine in engines:
                 for request_id in ids:
                     engine.abort(request_id)
-        case wire.Keep(holder, names):
+        case wire.Pin(referrer, names):
             for engine in engines:
-                engine.snapshots.keep(holder, names)
-        case wire.Forget(holder):
+                engine.snapshots.pin(referrer, names)
+        case wire.Forget(referrer):
             for engine in engines:
-                engine.snapshots.forget(holder)
+                engine.snapshots.forget(referrer)
     return refusals
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 32
-_MOST_PARSER_ITEMS = 50_000
+_MAX_PARSER_ITEMS = 50_000
 # The compiler recurses along a schema's references, and an overflow would end the process.
 _STACK_BYTES = 512 << 20
 
@@ -61,7 +61,7 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(max_items_in_row=_MOST_PARSER_ITEMS, verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
         compile_it = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
         return _compiler.submit(compile_it).result()
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 Device = Literal["auto", "gpu", "cpu"]
 
-Weights = Literal["float16", "int8"]
+WeightFormat = Literal["float16", "int8"]
 
 ComputePath = Literal["graphs", "kernels", "torch", "cpu"]
 """The Triton kernels as graphs, or launched one by one; plain torch on the GPU; the CPU kernels."""
@@ -16,7 +16,7 @@ PATHS: dict[Device, tuple[ComputePath, ...]] = {
 }
 """Tried in this order, until one gives the reference's results."""
 
-MOST_SLOTS = 1024
+MAX_SLOTS = 1024
 DEFAULT_POOL_BYTES = 2 << 30
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from lwt_engine.messages import Request, Update
-from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, Weights
+from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, WeightFormat
 
 LENGTH = struct.Struct("<I")
 
@@ -23,8 +23,8 @@ class Load(Struct, tag=True):
     slots: int | None
     threads: int | None
     cache: Budgets = NO_SNAPSHOTS
-    weights: Weights = "float16"
-    path: ComputePath = "cpu"
+    weight_format: WeightFormat = "float16"
+    compute_path: ComputePath = "cpu"
     """With `device` "auto", a machine that has no GPU takes the CPU whatever this is."""
 
 
@@ -38,17 +38,17 @@ class Abort(Struct, tag=True):
     ids: list[int]
 
 
-class Keep(Struct, tag=True):
+class Pin(Struct, tag=True):
     """The snapshots that a holder's next turn starts from."""
 
-    holder: str
+    referrer: str
     names: list[bytes]
 
 
 class Forget(Struct, tag=True):
     """Drop the snapshots that only this holder holds."""
 
-    holder: str
+    referrer: str
 
 
 class Fetch(Struct, tag=True):
@@ -60,16 +60,20 @@ class Fetch(Struct, tag=True):
 
 class Loaded(Struct, tag=True):
     device: str
-    path: ComputePath
+    compute_path: ComputePath
     slots: list[int]
-    weights: list[str]
-    """Each model's fingerprint."""
+    fingerprints: list[str]
+    """Of each model's weights, wiring and precision."""
     no_gpu: str | None
     """Why "auto" found none."""
 
     @property
     def summary(self) -> str:
-        device = self.device if self.path == "cpu" else f"{self.device}, {self.path} path"
+        device = (
+            self.device
+            if self.compute_path == "cpu"
+            else f"{self.device}, {self.compute_path} path"
+        )
         return f"{device}, {' + '.join(map(str, self.slots))} slots"
 
 
@@ -99,7 +103,7 @@ class Stepped(Struct, tag=True):
     batch_sizes: list[int]
 
 
-Command = Load | Submit | Abort | Keep | Forget | Fetch
+Command = Load | Submit | Abort | Pin | Forget | Fetch
 Report = Advice | Loaded | LoadFailed | PathFailed | Stepped
 
 decode_command = msgspec.msgpack.Decoder[Command](Command).decode

@@ -7,9 +7,11 @@ from torch import Tensor
 
 
 class StepInputs:
-    def __init__(self, slots: int, most_tokens: int, most_draws: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, max_num_tokens: int, max_draws: int, device: torch.device
+    ) -> None:
         # In multiples of 16 bytes: Triton compiles a kernel again for each other alignment.
-        lengths = most_tokens, slots + 1, slots, slots, slots, most_draws, most_tokens
+        lengths = max_num_tokens, slots + 1, slots, slots, slots, max_draws, max_num_tokens
         sizes = [n + n % 2 for n in lengths]
 
         def fields(buffer: Tensor) -> list[Tensor]:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from lwt_engine.messages import Sampling
 from lwt_engine.models.base import AnyModel
-from lwt_engine.ops.interface import Packing
+from lwt_engine.ops.interface import Batch
 from lwt_engine.step.inputs import StepInputs
 from lwt_engine.step.sampler import Sampler
 from lwt_engine.step.scheduler import Chunk
 
-MOST_SCORED_ROWS = 256
+MAX_SCORED_ROWS = 256
 _NO_DRAW = -1.0
 
 
@@ -20,22 +20,22 @@ class Runner:
     logits: Tensor
     """After each chunk of the last step."""
 
-    def __init__(self, model: AnyModel, slots: int, most_tokens: int, most_draws: int) -> None:
+    def __init__(self, model: AnyModel, slots: int, max_num_tokens: int, max_draws: int) -> None:
         self._model, ops = model, model.ops
         # A sequence that has ended between two host syncs runs on in this extra slot.
         self._scratch = slots
         self.sampler = Sampler(slots + 1, model.config.vocab_size, ops.device)
         # Left untouched, so that on a CPU a slot costs no memory until it is first used.
-        self.pool = torch.empty(slots + 1, *model.config.state_shape, device=ops.device)
-        self.pool[self._scratch].zero_()
+        self.states = torch.empty(slots + 1, *model.config.state_shape, device=ops.device)
+        self.states[self._scratch].zero_()
         self.sampler.reset(self._scratch, Sampling())
-        self._inputs = StepInputs(slots, most_tokens, most_draws, ops.device)
-        most_scored = min(most_tokens, MOST_SCORED_ROWS)
-        self._scored_rows = torch.zeros(most_scored, dtype=torch.int64, device=ops.device)
+        self._inputs = StepInputs(slots, max_num_tokens, max_draws, ops.device)
+        max_scored = min(max_num_tokens, MAX_SCORED_ROWS)
+        self._scored_rows = torch.zeros(max_scored, dtype=torch.int64, device=ops.device)
         self.end_at([model.config.eos_token_id])
         self.decode = ops.prepare((self._decode, slots))
-        self.mixed = ops.prepare((self._read, most_tokens), (self._choose, slots))
-        self.rescore = ops.prepare((self._project, most_scored))
+        self.mixed = ops.prepare((self._read, max_num_tokens), (self._choose, slots))
+        self.rescore = ops.prepare((self._project, max_scored))
 
     def end_at(self, tokens: list[int]) -> None:
         """A chat model may have several tokens that end a reply."""
@@ -71,7 +71,7 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         for sequence, length in chunks:
-            tokens += sequence.tokens[sequence.consumed : sequence.consumed + length]
+            tokens += sequence.tokens[sequence.num_computed : sequence.num_computed + length]
             positions += range(first := sequence.position, first + length)
         self._starts = [0, *accumulate(chunk.length for chunk in chunks)]
         draws = [
@@ -102,11 +102,11 @@ class Runner:
         return torch.stack([*history, self._decoded[1][:rows]])
 
     def _decode(self, rows: int) -> None:
-        hidden = self._forward(rows, one_token_each=True)
+        hidden = self._forward(rows, is_decode=True)
         self._decoded = self._sample(hidden)
 
     def _read(self, rows: int) -> None:
-        self._hidden = self._forward(rows, one_token_each=False)
+        self._hidden = self._forward(rows, is_decode=False)
 
     def _choose(self, rows: int) -> None:
         last = self._model.ops.take_rows(self._hidden, self._inputs.last_rows[:rows])
@@ -116,10 +116,10 @@ class Runner:
         hidden = self._model.ops.take_rows(self._hidden, self._scored_rows[:rows])
         self._scored_logits = self._model.logits(hidden)
 
-    def _forward(self, rows: int, one_token_each: bool) -> Tensor:
+    def _forward(self, rows: int, is_decode: bool) -> Tensor:
         inputs = self._inputs
-        packing = Packing(inputs.starts, inputs.slots, one_token_each, inputs.positions)
-        return self._model.forward(inputs.tokens[:rows], packing, self.pool)
+        batch = Batch(inputs.starts, inputs.slots, is_decode, inputs.positions)
+        return self._model.forward(inputs.tokens[:rows], batch, self.states)
 
     def _sample(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits, rows = self._model.logits(hidden), len(hidden)

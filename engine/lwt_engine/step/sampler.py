@@ -10,7 +10,7 @@ from torch import Tensor
 from lwt_engine.messages import GREEDY_BELOW, Sampling
 from lwt_engine.ops.interface import SamplerState
 
-BYTES_A_TOKEN = 9
+BYTES_PER_TOKEN = 9
 """What a slot's tables hold for each token of the vocabulary."""
 _DRAW_BITS = 24
 

@@ -8,7 +8,7 @@ from lwt_engine.messages import Request
 
 # A reply's token costs about this many of a prompt's, since its state comes from memory.
 # Further prompts count too, or one reply would hold a whole burst to a quarter of its speed.
-_FOR_EACH_OTHER = 2
+_PREFILL_PER_EXTRA_SEQUENCE = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -17,20 +17,20 @@ class Sequence:
     slot: int
     tokens: list[int]
     """The prompt, then what has been generated."""
-    consumed: int = 0
+    num_computed: int = 0
     """How many of `tokens` the state has read."""
-    pauses: list[int] = field(default_factory=list)
+    snapshot_positions: list[int] = field(default_factory=list)
     """Places in the prompt, ascending, at which a step must end."""
 
     @property
     def unread(self) -> int:
         """The last token is read only to choose the next."""
-        return len(self.tokens) - self.consumed - (self.request.max_tokens == 0)
+        return len(self.tokens) - self.num_computed - (self.request.max_tokens == 0)
 
     @property
     def position(self) -> int:
         """Of its next token, in all that the state has read."""
-        return self.request.position + self.consumed
+        return self.request.position + self.num_computed
 
     @property
     def generated(self) -> int:
@@ -53,8 +53,8 @@ class Scheduler:
     slots: int
     prefill_budget: int
     """The most prompt tokens that a step reads."""
-    beside_replies: int
-    """The same while any reply runs, before `_FOR_EACH_OTHER`, so that replies stay smooth."""
+    prefill_budget_while_decoding: int
+    """A smaller budget, so that running replies stay smooth."""
     waiting: OrderedDict[int, Request] = field(default_factory=OrderedDict)
     running: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
 
@@ -82,22 +82,26 @@ class Scheduler:
         return admitted
 
     @property
-    def has_replies(self) -> bool:
+    def is_decoding(self) -> bool:
         return any(sequence.generated for sequence in self.running.values())
 
-    def schedule(self, others_reply: bool = False) -> list[Chunk]:
-        """`others_reply` if a reply of another model waits for this step too."""
+    def schedule(self, others_decoding: bool = False) -> list[Chunk]:
+        """`others_decoding` if a reply of another model waits for this step too."""
         chunks = []
         budget = self.prefill_budget
-        if others_reply or self.has_replies:
+        if others_decoding or self.is_decoding:
             further = max(0, len(self.running) - 2)
-            budget = min(budget, self.beside_replies + _FOR_EACH_OTHER * further)
+            budget = min(
+                budget, self.prefill_budget_while_decoding + _PREFILL_PER_EXTRA_SEQUENCE * further
+            )
         for sequence in list(self.running.values()):
             if sequence.generated:
                 chunks.append(Chunk(sequence, 1))
             elif budget:
-                to_pauses = (pause - sequence.consumed for pause in sequence.pauses)
-                length = min(sequence.unread, budget, *to_pauses)
+                to_snapshots = (
+                    position - sequence.num_computed for position in sequence.snapshot_positions
+                )
+                length = min(sequence.unread, budget, *to_snapshots)
                 chunks.append(Chunk(sequence, length))
                 budget -= length
                 # Prompts take turns, so a long one does not hold up those behind it.

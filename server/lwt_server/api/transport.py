@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, join
 from lwt_server.generation.job import Reply
-from lwt_server.limits import MOST_BODY_BYTES
+from lwt_server.limits import MAX_BODY_BYTES
 from lwt_server.pipeline.pipeline import Caller, MakeJob, Pipeline
 from lwt_server.schema.common import GenerationBody
 
@@ -37,12 +37,12 @@ class JsonRoute(APIRoute):
 
         async def relabel(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handler(Request(request.scope, limited(request, MOST_BODY_BYTES)))
+            return await handler(Request(request.scope, limited(request, MAX_BODY_BYTES)))
 
         return relabel
 
 
-def limited(request: Request, most_bytes: int) -> Receive:
+def limited(request: Request, max_bytes: int) -> Receive:
     """FastAPI's own `max_body_size` answers in plain text, which no handler can replace."""
     size, declared = 0, int(request.headers.get("content-length", 0))
 
@@ -50,8 +50,8 @@ def limited(request: Request, most_bytes: int) -> Receive:
         nonlocal size
         message = await request.receive()
         size += len(message.get("body", b""))
-        if max(size, declared) > most_bytes:
-            raise HTTPException(413, f"The body exceeds {most_bytes >> 20} MiB.")
+        if max(size, declared) > max_bytes:
+            raise HTTPException(413, f"The body exceeds {max_bytes >> 20} MiB.")
         return message
 
     return counting

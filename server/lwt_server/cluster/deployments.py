@@ -18,12 +18,12 @@ from lwt_server.cluster.confinement import keep_replica_port_on_loopback
 from lwt_server.cluster.front import Front
 from lwt_server.cluster.replica import Replica
 from lwt_server.errors import StartError
-from lwt_server.limits import MOST_QUEUED_SEQUENCES
+from lwt_server.limits import MAX_QUEUED_SEQUENCES
 from lwt_server.options import Options
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
 # Enough that the app's own queue refuses first.
-_MOST_REQUESTS = 4 * MOST_QUEUED_SEQUENCES
+_MAX_REQUESTS = 4 * MAX_QUEUED_SEQUENCES
 _STORING_SECONDS = 20
 # Ray's access log holds paths, which hold what clients wrote.
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}
@@ -73,7 +73,7 @@ def _deployment(kind: type, name: str, options: Options, **needs: Any) -> serve.
         name=name,
         num_replicas=options.replicas or 1,
         ray_actor_options=needs | {"runtime_env": {"env_vars": ONE_THREAD}},
-        max_ongoing_requests=_MOST_REQUESTS,
+        max_ongoing_requests=_MAX_REQUESTS,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=options.drain_seconds + _STORING_SECONDS,
         health_check_period_s=2,

@@ -19,7 +19,7 @@ from lwt_server.api.transport import SEND_SECONDS, to_json, unless_gone
 from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
-from lwt_server.limits import MOST_BODY_BYTES
+from lwt_server.limits import MAX_BODY_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -98,17 +98,17 @@ class Front:
 
 async def _read_body(replicas: DeploymentHandle, request: Request) -> tuple[bytes, bool]:
     """And whether that is all. Of one too large, only enough for a replica to refuse it."""
-    most_bytes = MOST_BODY_BYTES
+    max_bytes = MAX_BODY_BYTES
     if request.scope["path"] == "/v1/sessions/import":
-        most_bytes = await asyncio.wait_for(replicas.most_import_bytes.remote(), _ARRIVAL_SECONDS)
-    if int(request.headers.get("content-length", 0)) > most_bytes:
+        max_bytes = await asyncio.wait_for(replicas.max_import_bytes.remote(), _ARRIVAL_SECONDS)
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         return b"", False
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > most_bytes:
+        if len(body) > max_bytes:
             break
-    return bytes(body), len(body) <= most_bytes
+    return bytes(body), len(body) <= max_bytes
 
 
 async def _ask_all(replicas: DeploymentHandle, scope: Scope) -> list[Answer]:

@@ -18,7 +18,7 @@ from lwt_server.sessions import export_format
 # Ray takes longer over a batch than the engine over a token. So once a reply is under way, its
 # tokens gather between batches, for longer on a busy replica. Its end waits for nothing.
 _PROMPT_BATCHES = 2
-_SECONDS_A_REQUEST, _LEAST_SECONDS, _MOST_SECONDS = 0.003, 0.02, 0.1
+_SECONDS_PER_REQUEST, _MIN_SECONDS, _MAX_SECONDS = 0.003, 0.02, 0.1
 
 
 class Replica:
@@ -62,8 +62,8 @@ class Replica:
                 if batch[-1] is None:
                     return
                 if count >= _PROMPT_BATCHES:
-                    pause = max(_LEAST_SECONDS, _SECONDS_A_REQUEST * len(self._requests))
-                    await asyncio.wait([request], timeout=min(pause, _MOST_SECONDS))
+                    pause = max(_MIN_SECONDS, _SECONDS_PER_REQUEST * len(self._requests))
+                    await asyncio.wait([request], timeout=min(pause, _MAX_SECONDS))
         finally:
             gone.set()
 
@@ -74,8 +74,8 @@ class Replica:
     async def hardware(self) -> str:
         return self._hardware
 
-    async def most_import_bytes(self) -> int:
-        return export_format.most_bytes(
+    async def max_import_bytes(self) -> int:
+        return export_format.max_bytes(
             model.config for model in self._service.catalog.models.values()
         )
 

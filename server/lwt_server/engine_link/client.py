@@ -23,7 +23,7 @@ from lwt_server.options import Options
 
 logger = logging.getLogger(__name__)
 
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 _SHUTTING_DOWN = "The server is shutting down."
 
 Inbox = asyncio.Queue[Update]
@@ -66,7 +66,7 @@ class EngineClient:
             slots=options.slots,
             threads=options.threads,
             cache=Budgets(options.cache_memory, options.cache_gpu),
-            weights=options.weights,
+            weight_format=options.weights,
         )
         return cls(Launcher(load, options.graphs))
 
@@ -79,7 +79,7 @@ class EngineClient:
         """A place in the queue while a new request is prepared. It may submit even in a drain."""
         if self.status != "ok":
             raise self._unavailable()
-        tokens = body_bytes // _BYTES_A_TOKEN
+        tokens = body_bytes // _BYTES_PER_TOKEN
         limits.check_queue(
             len(self._pending) + len(self._admitting) + 1, self._admitting.total() + tokens
         )
@@ -119,7 +119,7 @@ class EngineClient:
                 self._fail_all("The engine died; it is being restarted.")
             ending = await self._process.ending()
             logger.error("%s Restarting it.", ending)
-            self.launcher.distrust(loaded.path, ending)
+            self.launcher.distrust(loaded.compute_path, ending)
 
     def check_running(self) -> None:
         if self._state == "stopping":
@@ -137,7 +137,7 @@ class EngineClient:
             raise self._unavailable()
         # A session's log can be longer than a request, and must still get its turn.
         sizes = (
-            min(len(r.prompt), limits.MOST_PROMPT_TOKENS) + len(r.sampling.logit_bias)
+            min(len(r.prompt), limits.MAX_PROMPT_TOKENS) + len(r.sampling.logit_bias)
             for r in requests
         )
         new = {r.id: _Pending(inbox, size) for r, size in zip(requests, sizes, strict=True)}
@@ -151,25 +151,25 @@ class EngineClient:
         if unfinished := [request_id for request_id in ids if self._pending.pop(request_id, None)]:
             self._process.send(wire.Abort(unfinished))
 
-    def keep(self, holder: str, names: list[bytes]) -> None:
+    def pin(self, referrer: str, names: list[bytes]) -> None:
         if self._state == "ok":
-            self._process.send(wire.Keep(holder, names))
+            self._process.send(wire.Pin(referrer, names))
 
-    def forget(self, holder: str) -> None:
+    def forget(self, referrer: str) -> None:
         if self._state == "ok":
-            self._process.send(wire.Forget(holder))
+            self._process.send(wire.Forget(referrer))
 
-    def weights(self, model: int) -> str:
-        """The fingerprint of what is loaded, which a restart may change."""
+    def fingerprint(self, model: int) -> str:
+        """Of the weights that are loaded, which a restart may change."""
         if self.loaded is None:
             raise self._unavailable()
-        return self.loaded.weights[model]
+        return self.loaded.fingerprints[model]
 
     async def fetch(self, model: int, name: bytes) -> tuple[str, bytearray] | None:
         """A snapshot that the engine has, after the fingerprint of the weights that made it."""
-        weights = self.weights(model)
+        fingerprint = self.fingerprint(model)
         state = await self._process.fetch(wire.Fetch(model, name))
-        return None if state is None else (weights, state)
+        return None if state is None else (fingerprint, state)
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, f"The server is {self.status}; try again shortly.")

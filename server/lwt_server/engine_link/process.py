@@ -78,36 +78,38 @@ class Launcher:
         self._load = load
         self._barred = {} if graphs else {"graphs": "Turned off by --no-graphs."}
 
-    def distrust(self, path: ComputePath, ending: str) -> None:
+    def distrust(self, compute_path: ComputePath, ending: str) -> None:
         """A graph can pass the check and still fault now and then."""
-        if path == "graphs":
-            self._barred[path] = ending
+        if compute_path == "graphs":
+            self._barred[compute_path] = ending
 
     @contextlib.asynccontextmanager
     async def start(self) -> AsyncIterator[tuple[EngineProcess, wire.Loaded]]:
         """Each path gets a new process: a GPU fault can kill one, or spoil all its later calls."""
         self.fallbacks = dict(self._barred)
-        for path in PATHS[self._load.device]:
-            if path in self._barred:
+        for compute_path in PATHS[self._load.device]:
+            if compute_path in self._barred:
                 continue
             async with _spawn() as process:
-                outcome = await self._load_on(process, path)
+                outcome = await self._load_on(process, compute_path)
                 if isinstance(outcome, wire.Loaded):
                     if outcome.no_gpu:
                         logger.info("Using the CPU. %s", outcome.no_gpu)
                         self.fallbacks["gpu"] = outcome.no_gpu
                     yield process, outcome
                     return
-            self.fallbacks[path] = outcome
-            logger.warning("The %s path failed. %s", path, outcome)
+            self.fallbacks[compute_path] = outcome
+            logger.warning("The %s path failed. %s", compute_path, outcome)
         device = "GPU" if self._load.device == "gpu" else "engine"
         reasons = " ".join(dict.fromkeys(self.fallbacks.values()))
         raise EngineError(f"The {device} cannot be used; see `lwt doctor`. {reasons}")
 
-    async def _load_on(self, process: EngineProcess, path: ComputePath) -> wire.Loaded | str:
+    async def _load_on(
+        self, process: EngineProcess, compute_path: ComputePath
+    ) -> wire.Loaded | str:
         """Or why it failed."""
-        process.send(msgspec.structs.replace(self._load, path=path))
-        patience = None if path == "cpu" else GPU_START_SECONDS * len(self._load.folders)
+        process.send(msgspec.structs.replace(self._load, compute_path=compute_path))
+        patience = None if compute_path == "cpu" else GPU_START_SECONDS * len(self._load.folders)
         remedies: list[str] = []
         try:
             async with asyncio.timeout(patience):

@@ -41,7 +41,7 @@ class Generation:
                 score_prompt=prompt.scored,
                 unscored=max(1, len(prompt.context.tokens)),
                 origin=None if follows else prompt.context.origin,
-                leader=requests[index - copy].id if follows else None,
+                shares_prompt_with=requests[index - copy].id if follows else None,
                 grammar=job.grammar,
                 position=prompt.context.skipped + (len(tokens) - 1 if follows else 0),
             )

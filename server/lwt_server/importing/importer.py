@@ -90,7 +90,7 @@ def _claim(out: Path) -> None:
 
 
 def _judge(path: Path, outcome: Outcome, limit: float, is_vouched_for: bool) -> None:
-    if outcome.bits_a_byte > limit:
+    if outcome.bits_per_byte > limit:
         fault = f"where the limit{' for its size' * (not is_vouched_for)} is {limit:.2f}"
     elif outcome.idle and not is_vouched_for:
         fault = f"and does as well without its {' or its '.join(outcome.idle)}"
@@ -98,6 +98,6 @@ def _judge(path: Path, outcome: Outcome, limit: float, is_vouched_for: bool) -> 
         return
     raise ModelError(
         f"The best wiring for {path} ({report.wiring(outcome.best)}) has a loss of "
-        f"{outcome.bits_a_byte:.2f} bits a byte on English, {fault}. It is untrained, has another "
-        "tokenizer, or is wired in a way that this importer does not know."
+        f"{outcome.bits_per_byte:.2f} bits a byte on English, {fault}. It is untrained, has "
+        "another tokenizer, or is wired in a way that this importer does not know."
     )

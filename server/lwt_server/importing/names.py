@@ -17,7 +17,7 @@ _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _LAYER = re.compile(r"layers?|blocks?|blk|[hlb]")
 # The digit of norm1 or w2 tells roles apart, and is no index.
 _NUMBERED = re.compile(r".*norms?|ln|rms|gamma|gain|scale|fc|linear|dense|proj|mat|[wngm]")
-_MOST_NUMBERED = 3
+_MAX_NUMBERED = 3
 
 
 class Stored(NamedTuple):
@@ -103,7 +103,7 @@ def _parse(names: Collection[str]) -> list[_Name]:
                 words.append(piece[0].lower())
                 continue
             number, seen = int(piece[0]), values[place(piece)]
-            may_be_a_role = len(seen) <= _MOST_NUMBERED and (indices or place(piece)[-1:] != ".")
+            may_be_a_role = len(seen) <= _MAX_NUMBERED and (indices or place(piece)[-1:] != ".")
             if may_be_a_role and _NUMBERED.fullmatch(words[-1]):
                 words.append(str(number + (0 in seen)))
             elif len(seen) > 1 or (number <= 1 and _LAYER.fullmatch(words[-1])):

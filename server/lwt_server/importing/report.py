@@ -23,7 +23,7 @@ def describe(guess: Guess, config: LWTConfig, outcome: "Outcome", limit: float, 
     gates = guess.sizes.forms("gate", reading["gate"])[0].stack[1]
     gate = {config.heads: "bank and head", 1: "bank"}.get(gates, "bank, head and key channel")
     kind = "SFT, with the Alpaca template" if config.template else "base"
-    loss = f"{outcome.bits_a_byte:.3f} bits a byte (limit {limit:.2f}), {outcome.nats:.3f} nats"
+    loss = f"{outcome.bits_per_byte:.3f} bits a byte (limit {limit:.2f}), {outcome.nats:.3f} nats"
     rows = [
         *(("Roles:" * (not n), f"{r} = {g.pattern}") for n, (r, g) in enumerate(roles)),
         ("Model:", f"{_sizes(guess)}; {kind}; EOS {eos} ({config.eos_token_id})"),

@@ -15,7 +15,7 @@ from lwt_server.importing.shapes import Sizes, possible_sizes
 Reading = dict[str, Group]
 """The group that has each role."""
 
-MOST_READINGS = 24
+MAX_READINGS = 24
 _BEAM = 128
 # A hint alone must not leave a usual role empty: `state_norm` may be the only norm before q.
 _EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 4
@@ -169,7 +169,7 @@ def _assign(points: Mapping[Group, Mapping[str, int]], sizes: Sizes) -> tuple[in
                     if score >= to_beat:
                         longer = [reading | {role: group} for reading in readings]
                         kept = (tied if score == to_beat else []) + longer
-                        best[taken | filled] = score, kept[:MOST_READINGS]
+                        best[taken | filled] = score, kept[:MAX_READINGS]
     return max(best.values(), key=lambda entry: entry[0])
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lwt_engine.models.base import Loader
 from lwt_engine.models.lwt import LWT
-from lwt_engine.ops.interface import Ops, Packing
+from lwt_engine.ops.interface import Batch, Ops
 from lwt_server.importing.folding import Checkpoint
 from lwt_server.importing.text import Passage
 from lwt_server.importing.wiring import Candidate
@@ -33,19 +33,19 @@ class Scorer:
 
     def _score(self, candidate: Candidate, passages: list[Passage]) -> Iterator[Tensor]:
         model = _SharingLWT(self._checkpoint, candidate, self._packed, self._ops)
-        most = max(len(passage.tokens) for passage in passages)
-        tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (most, 2, 1))
-        pool, logits = torch.empty(1, *model.config.state_shape), torch.empty(0)
+        limit = max(len(passage.tokens) for passage in passages)
+        tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (limit, 2, 1))
+        states, logits = torch.empty(1, *model.config.state_shape), torch.empty(0)
 
         def forward(rows: int) -> None:
             nonlocal logits
-            logits = model.logits(model.forward(tokens[:rows], Packing(starts, slots), pool))
+            logits = model.logits(model.forward(tokens[:rows], Batch(starts, slots), states))
 
-        run = self._ops.prepare((forward, most))
+        run = self._ops.prepare((forward, limit))
         for passage in passages:
             rows, first = len(passage.tokens), passage.first_scored
             tokens[:rows], starts[1] = torch.tensor(passage.tokens), rows
-            pool.zero_()
+            states.zero_()
             run(rows)
             predicted, targets = logits[first - 1 : rows - 1], tokens[first:rows]
             losses = functional.cross_entropy(predicted, targets, reduction="none")

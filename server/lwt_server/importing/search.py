@@ -15,7 +15,7 @@ Track = Callable[[Sequence[Candidate], str], Iterable[Candidate]]
 """Shows the progress through a round's candidates, under a title."""
 
 SCREEN_TOKENS, SHORTLIST_TOKENS = 200, 800
-MOST_ROUNDS, LEADERS, SHORTLIST, FINALISTS = 3, 3, 8, 4
+MAX_ROUNDS, LEADERS, SHORTLIST, FINALISTS = 3, 3, 8, 4
 # In nats a token. A candidate that trails by more is not worth more text.
 OUT_OF_REACH = 0.4
 NEAR_TIE = 0.02
@@ -26,7 +26,7 @@ _ROUNDING = 1e-3
 class Outcome:
     best: Candidate
     nats: float
-    bits_a_byte: float
+    bits_per_byte: float
     near_ties: dict[Candidate, float]
     """How many nats a token each trails by."""
     idle: list[str]
@@ -60,7 +60,7 @@ def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
     # are changed a choice at a time.
     best = Candidate(*(values[0] for values in options.values()))
     screened: dict[Candidate, float] = {}
-    for _ in range(MOST_ROUNDS):
+    for _ in range(MAX_ROUNDS):
         wirings = rank(_wirings(best, options), short, "Screening wirings")
         leaders = list(wirings)[:LEADERS]
         layouts = rank((c for lead in leaders for c in _layouts(lead, options)), short, "Layouts")
@@ -92,7 +92,7 @@ def search(scorer: Scorer, options: Options, track: Track) -> Outcome:
     return Outcome(
         best=best,
         nats=float(losses.mean()),
-        bits_a_byte=float(losses.sum()) / math.log(2) / scored_bytes,
+        bits_per_byte=float(losses.sum()) / math.log(2) / scored_bytes,
         near_ties=ties,
         idle=[
             half
@@ -118,8 +118,8 @@ def _layouts(candidate: Candidate, options: Options) -> Iterable[Candidate]:
         yield from (candidate.but(**{key: value}) for value in options[key])
 
 
-def _within_reach(means: dict[Candidate, float], most: int) -> list[Candidate]:
-    ranked = sorted(means, key=means.__getitem__)[:most]
+def _within_reach(means: dict[Candidate, float], limit: int) -> list[Candidate]:
+    ranked = sorted(means, key=means.__getitem__)[:limit]
     return [
         candidate for candidate in ranked if means[candidate] <= means[ranked[0]] + OUT_OF_REACH
     ]

@@ -10,9 +10,9 @@ from lwt_server import limits
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.job import Job
 from lwt_server.pipeline.jobs import instructed, job_of
-from lwt_server.schema.messages import ChatBody, Message
+from lwt_server.schema.messages import ChatBody, MessageParam
 from lwt_server.text import alpaca
-from lwt_server.text.chat_template import Said
+from lwt_server.text.chat_template import Message
 
 _SPEAKERS = {"system": "system", "developer": "system", "assistant": "assistant"}
 
@@ -22,15 +22,15 @@ def chat_job(body: ChatBody, model: ServedModel, is_first: bool) -> Job:
     return job_of(body, model, [prompt], body.alternatives)
 
 
-def encode_messages(messages: list[Message], model: ServedModel, is_first: bool) -> list[int]:
+def encode_messages(messages: list[MessageParam], model: ServedModel, is_first: bool) -> list[int]:
     """Up to the start of the next reply."""
     if model.chat_template:
-        return model.chat_template.encode(said_in(messages), is_first)
+        return model.chat_template.encode(messages_of(messages), is_first)
     opening = model.vocabulary.opening if is_first else []
     return opening + encode_sections(messages, model, is_first)
 
 
-def encode_sections(messages: list[Message], model: ServedModel, is_first: bool) -> list[int]:
+def encode_sections(messages: list[MessageParam], model: ServedModel, is_first: bool) -> list[int]:
     tokens: list[int] = []
     for piece in _pieces(messages, is_first):
         tokens += model.vocabulary.encode(piece, special_tokens=False, continues=True)
@@ -46,16 +46,16 @@ def encode_instructions(instructions: str | None, model: ServedModel) -> list[in
     return vocabulary.opening + vocabulary.encode(text, special_tokens=False, continues=True)
 
 
-def said_in(messages: list[Message]) -> list[Said]:
+def messages_of(messages: list[MessageParam]) -> list[Message]:
     return [(message["role"], text_of(message)) for message in messages]
 
 
-def text_of(message: Message) -> str:
+def text_of(message: MessageParam) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _pieces(messages: list[Message], is_first: bool) -> Iterator[str]:
+def _pieces(messages: list[MessageParam], is_first: bool) -> Iterator[str]:
     """A reply is a piece of its own, unchanged, as it was when the model wrote it."""
     sections = [] if is_first else [""]
     for speaker, run in groupby(messages, lambda message: _SPEAKERS.get(message["role"])):

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from lwt_engine.errors import RequestError
 from lwt_engine.shared.grammars import Grammars
 from lwt_server.errors import ApiError
-from lwt_server.limits import MOST_SCHEMA_BYTES
+from lwt_server.limits import MAX_SCHEMA_BYTES
 
 # Free white space is where a small model gets stuck, and a lenient grammar would not enforce all.
 _OPTIONS: Any = {
@@ -24,8 +24,8 @@ _OPTIONS: Any = {
 def grammar_for(schema: dict[str, Any], grammars: Grammars, param: str) -> str:
     try:
         text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
-        if len(text) > MOST_SCHEMA_BYTES:
-            raise RequestError(f"The schema exceeds {MOST_SCHEMA_BYTES >> 10} KiB.")
+        if len(text) > MAX_SCHEMA_BYTES:
+            raise RequestError(f"The schema exceeds {MAX_SCHEMA_BYTES >> 10} KiB.")
         grammar = LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS)
         grammars.start(grammar).allowed_after(None)
     except (RequestError, ValueError, RecursionError) as error:

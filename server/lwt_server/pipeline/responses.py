@@ -13,7 +13,7 @@ from lwt_server.catalog.catalog import ServedModel
 from lwt_server.errors import ApiError
 from lwt_server.generation.job import Job, Reply
 from lwt_server.pipeline import chat
-from lwt_server.pipeline.chat import said_in
+from lwt_server.pipeline.chat import messages_of
 from lwt_server.pipeline.jobs import instructed, job_of
 from lwt_server.pipeline.pipeline import Caller, Pipeline, prepare
 from lwt_server.schema.messages import ResponseBody
@@ -21,20 +21,20 @@ from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.sessions.turns import Turn
 from lwt_server.store import log
 from lwt_server.store.records import Idempotency, Session, StoredReply, new_key, now
-from lwt_server.text.chat_template import Said
+from lwt_server.text.chat_template import Message
 
 ID_PREFIX = "resp_"
-# A response has one stored reply, whose `request` is its `Asked`.
+# A response has one stored reply, whose `request` is its `StoredRequest`.
 _REPLY_KEY = ""
 _EARLIER = "earlier_messages"
 
 
-class Asked(NamedTuple):
+class StoredRequest(NamedTuple):
     """As JSON, this is part of the store's format."""
 
     settings: dict[str, Any]
     """The fields that a response object repeats and, under a chat template, `_EARLIER`."""
-    messages: Sequence[Said]
+    messages: Sequence[Message]
     instruction_tokens: int
     """How many of the log's first tokens are its instructions."""
 
@@ -45,11 +45,11 @@ class Asked(NamedTuple):
 
 class Stored(NamedTuple):
     session: Session
-    asked: Asked
+    asked: StoredRequest
     reply: StoredReply
 
     @property
-    def transcript(self) -> list[Said]:
+    def transcript(self) -> list[Message]:
         (delta,) = self.reply.deltas
         return [*self.asked.settings[_EARLIER], *self.asked.messages, ("assistant", delta.text)]
 
@@ -59,7 +59,7 @@ class Responses:
     _pipeline: Pipeline
     _sessions: Sessions
 
-    async def begin(self, caller: Caller, body: ResponseBody) -> tuple[Reply, Asked]:
+    async def begin(self, caller: Caller, body: ResponseBody) -> tuple[Reply, StoredRequest]:
         try:
             with self._pipeline.engine.admitting(caller.body_bytes):
                 return await self._begin(caller, body)
@@ -73,11 +73,11 @@ class Responses:
             session = log.find(connection, owner, response_id, "response")
             reply = log.find_reply(connection, session, _REPLY_KEY)
             assert reply is not None
-            return Stored(session, Asked(*json.loads(reply.request)), reply)
+            return Stored(session, StoredRequest(*json.loads(reply.request)), reply)
 
         return await self._sessions.database.read(read)
 
-    async def _begin(self, caller: Caller, body: ResponseBody) -> tuple[Reply, Asked]:
+    async def _begin(self, caller: Caller, body: ResponseBody) -> tuple[Reply, StoredRequest]:
         previous_id = body.previous_response_id
         previous = None if previous_id is None else await self.find(caller.owner, previous_id)
         default_model = previous.session.model if previous else None
@@ -91,16 +91,16 @@ class Responses:
         if not (body.store or base.length):
             return self._pipeline.stateless(caller, body, job), asked
         key = new_key() if body.store else ""
-        generation = await self._pipeline.turns.resume(base, job, holder=key)
+        generation = await self._pipeline.turns.resume(base, job, referrer=key)
         if not body.store:
             return generation, asked
         generation.id = caller.affinity + generation.id[len(caller.affinity) :]
         response_id = ID_PREFIX + generation.id
         session = replace(base, key=key, kind="response", id=response_id, created_at=now())
         record = Idempotency(_REPLY_KEY, json.dumps(asked).encode())
-        most_tokens = len(job.prompts[0].tokens) + body.max_tokens
+        max_tokens = len(job.prompts[0].tokens) + body.max_tokens
         self._sessions.response_bytes_added += (
-            log.RESPONSE_OVERHEAD + len(record.request) + most_tokens * chain.TOKEN_BYTES
+            log.RESPONSE_OVERHEAD + len(record.request) + max_tokens * chain.TOKEN_BYTES
         )
         return Turn(self._sessions, session, generation, record), asked
 
@@ -111,7 +111,7 @@ class Responses:
         model: ServedModel,
         previous: Stored | None,
         base: Session,
-    ) -> tuple[Session, Job, Asked]:
+    ) -> tuple[Session, Job, StoredRequest]:
         history = b""
         if previous and _shares_states(previous, base) and _same_instructions(previous, body):
             base = previous.session
@@ -119,13 +119,17 @@ class Responses:
             # Instructions are not inherited, and a state cannot unlearn them: read it all anew.
             history = await self._history(previous, base)
 
-        def plan() -> tuple[Session, Job, Asked]:
+        def plan() -> tuple[Session, Job, StoredRequest]:
             opening = chat.encode_instructions(body.instructions, model)
             tokens = chat.encode_sections(body.messages, model, is_first=not previous)
             if not base.length:
                 tokens = opening + chain.unpack(history) + tokens
             job = _job(tokens, body, model)
-            return base, job, Asked(_settings(body, job), said_in(body.messages), len(opening))
+            return (
+                base,
+                job,
+                StoredRequest(_settings(body, job), messages_of(body.messages), len(opening)),
+            )
 
         return await prepare(plan, caller, body, model, len(history))
 
@@ -136,13 +140,17 @@ class Responses:
         model: ServedModel,
         previous: Stored | None,
         base: Session,
-    ) -> tuple[Session, Job, Asked]:
+    ) -> tuple[Session, Job, StoredRequest]:
         """A template may move or rewrite what was said, so it is given all of it each time."""
-        earlier, said, logged = previous.transcript if previous else [], said_in(body.messages), b""
+        earlier, said, logged = (
+            previous.transcript if previous else [],
+            messages_of(body.messages),
+            b"",
+        )
         if previous and _shares_states(previous, base):
             logged = await self._sessions.database.read(log.tokens_from, previous.session, 0)
 
-        def plan() -> tuple[Session, Job, Asked]:
+        def plan() -> tuple[Session, Job, StoredRequest]:
             assert model.chat_template
             system = [("system", body.instructions)] if body.instructions else []
             tokens, start = model.chat_template.encode(system + earlier + said, is_first=True), base
@@ -153,7 +161,7 @@ class Responses:
             ):
                 tokens, start = new, previous.session
             job = _job(tokens, body, model)
-            return start, job, Asked(_settings(body, job) | {_EARLIER: earlier}, said, 0)
+            return start, job, StoredRequest(_settings(body, job) | {_EARLIER: earlier}, said, 0)
 
         return await prepare(plan, caller, body, model, sum(len(text) for _, text in earlier))
 

@@ -38,13 +38,13 @@ def tokens_to_trace(prompt: str | list[int], model: ServedModel) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TraceRun:
     model: ServedModel
     tokens: list[int]
     updates: list[Update]
 
     @classmethod
-    async def of(cls, tokens: list[int], model: ServedModel, engine: EngineClient) -> "Reading":
+    async def of(cls, tokens: list[int], model: ServedModel, engine: EngineClient) -> "TraceRun":
         # The last token is read only to choose one more.
         request = Request(next(request_ids), tokens, 1, top_logprobs=0, score_prompt=True)
         inbox, updates = Inbox(), list[Update]()
@@ -60,7 +60,7 @@ class Reading:
 
     def report(self) -> replies.Trace:
         traces = [update.trace for update in self.updates if update.trace]
-        losses = np.concatenate([trace.losses for trace in traces])
+        forget_rates = np.concatenate([trace.forget_rates for trace in traces])
         experts = np.concatenate([trace.experts for trace in traces])
         weights = np.concatenate([trace.expert_weights for trace in traces])
         logprobs = [None, *(s.logprob for update in self.updates for s in update.prompt_scores)]
@@ -68,7 +68,7 @@ class Reading:
             self.tokens,
             self._texts(),
             logprobs,
-            _half_lives(losses),
+            _half_lives(forget_rates),
             experts.tolist(),
             weights.round(_DECIMALS).tolist(),
             strict=True,
@@ -76,8 +76,8 @@ class Reading:
         return {
             "object": "trace",
             "model": self.model.name,
-            "half_lives": _half_lives(losses.mean((0, 1))) if losses.size else [],
-            "layer_half_lives": _half_lives(losses.mean(0)),
+            "half_lives": _half_lives(forget_rates.mean((0, 1))) if forget_rates.size else [],
+            "layer_half_lives": _half_lives(forget_rates.mean(0)),
             "expert_use": [
                 np.bincount(layer.ravel(), minlength=traces[0].expert_count).tolist()
                 for layer in experts.swapaxes(0, 1)
@@ -98,11 +98,11 @@ class Reading:
     def _texts(self) -> list[str]:
         """A character that spans tokens goes with the last of them."""
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        *most, last = (self.model.vocabulary.spellings[token] for token in self.tokens)
-        return [*map(decode, most), decode(last, True)]
+        *earlier, last = (self.model.vocabulary.spellings[token] for token in self.tokens)
+        return [*map(decode, earlier), decode(last, True)]
 
 
-def _half_lives(losses: NDArray[np.float64]) -> Any:
+def _half_lives(forget_rates: NDArray[np.float64]) -> Any:
     with np.errstate(divide="ignore"):
-        rates = np.maximum(np.log1p(-losses) / math.log(0.5), 1 / _LONGEST_HALF_LIFE)
+        rates = np.maximum(np.log1p(-forget_rates) / math.log(0.5), 1 / _LONGEST_HALF_LIFE)
     return (1 / rates).round(_DECIMALS).tolist()

@@ -13,11 +13,11 @@ from lwt_engine.shared.settings import Device
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.options import Options
-from lwt_server.pipeline.trace import Reading, tokens_to_trace
+from lwt_server.pipeline.trace import TraceRun, tokens_to_trace
 from lwt_server.schema.replies import Trace
 
 # More banks than fit across a terminal are listed down it, without their layers.
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
 
 async def trace_text(source: str, text: str, data_dir: Path, device: Device) -> Trace:
@@ -29,7 +29,7 @@ async def trace_text(source: str, text: str, data_dir: Path, device: Device) -> 
     engine = EngineClient.of([model], options)
     supervisor = await engine.started()
     try:
-        return (await Reading.of(tokens, model, engine)).report()
+        return (await TraceRun.of(tokens, model, engine)).report()
     finally:
         supervisor.cancel()
         await asyncio.wait([supervisor])
@@ -45,7 +45,7 @@ def print_summary(trace: Trace) -> None:
     print("Half-lives in tokens:")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     rows: list[tuple[object, list[float]]]
-    if len(overall) <= _MOST_COLUMNS:
+    if len(overall) <= _MAX_COLUMNS:
         headers = ["Layer", *(f"Bank {bank}" for bank in range(len(overall)))]
         rows = [*enumerate(trace["layer_half_lives"]), ("All", overall)]
     else:

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from lwt_engine.messages import Sampling
-from lwt_server.limits import MOST_CHOICES
+from lwt_server.limits import MAX_CHOICES
 
 Item = TypeVar("Item")
 
@@ -114,7 +114,7 @@ class GenerationBody(Body):
     model: Text | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count = 256
     min_tokens: Count = 0
     stop: Annotated[

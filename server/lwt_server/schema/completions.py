@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ValidationInfo, field_validator
 
-from lwt_server.limits import MOST_CHOICES
+from lwt_server.limits import MAX_CHOICES
 from lwt_server.schema.common import Count, GenerationBody, Several, Text, TopLogprobs, expecting
 
 
@@ -25,10 +25,10 @@ class CompletionBody(GenerationBody):
     def _not_too_many(cls, prompt: Any) -> Any:
         if (
             isinstance(prompt, list)
-            and len(prompt) > MOST_CHOICES
+            and len(prompt) > MAX_CHOICES
             and not isinstance(prompt[0], int)
         ):
-            raise ValueError(f"a request takes at most {MOST_CHOICES} prompts")
+            raise ValueError(f"a request takes at most {MAX_CHOICES} prompts")
         return prompt
 
     @field_validator("best_of")

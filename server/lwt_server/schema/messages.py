@@ -17,7 +17,7 @@ from lwt_server.schema.common import (
     expecting,
 )
 
-MOST_MESSAGES = 65_536
+MAX_MESSAGES = 65_536
 
 
 # Plain dicts, which are checked many times faster than models.
@@ -26,12 +26,12 @@ class Part(TypedDict):
     text: Text
 
 
-class Message(TypedDict):
+class MessageParam(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: NotRequired[Text | Annotated[list[Part], Field(fail_fast=True)] | None]
 
 
-def _have_content(messages: list[Message]) -> list[Message]:
+def _have_content(messages: list[MessageParam]) -> list[MessageParam]:
     """Only a call to a tool, or its result, may have none."""
     for message in messages:
         if message.get("content") is None and message["role"] in ("system", "developer", "user"):
@@ -40,12 +40,12 @@ def _have_content(messages: list[Message]) -> list[Message]:
 
 
 Messages = Annotated[
-    list[Message],
-    Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True),
+    list[MessageParam],
+    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
     AfterValidator(_have_content),
 ]
 _MESSAGES = (
-    f"1 to {MOST_MESSAGES} messages, each with a role and a content of text or text parts only"
+    f"1 to {MAX_MESSAGES} messages, each with a role and a content of text or text parts only"
 )
 
 NoCall = Annotated[Literal["auto", "none"], expecting("auto or none, as no model here calls tools")]
@@ -111,7 +111,7 @@ class ResponseBody(GenerationBody):
     session: Annotated[None, expecting("none; use previous_response_id")] = None
 
     @property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[MessageParam]:
         if isinstance(self.input, str):
             return [{"role": "user", "content": self.input}]
         return self.input

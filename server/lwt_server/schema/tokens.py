@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
-from lwt_server.limits import MOST_PROMPT_TOKENS
+from lwt_server.limits import MAX_PROMPT_TOKENS
 from lwt_server.schema.common import Body, Text
 
 
@@ -16,4 +16,4 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: Text | None = None
-    tokens: Annotated[list[int], Field(max_length=MOST_PROMPT_TOKENS, fail_fast=True)]
+    tokens: Annotated[list[int], Field(max_length=MAX_PROMPT_TOKENS, fail_fast=True)]

@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from lwt_engine.shared import chain
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_server.errors import ApiError
-from lwt_server.limits import MOST_SESSION_TOKENS
+from lwt_server.limits import MAX_SESSION_TOKENS
 
 FORMAT_VERSION = 1
-_MOST_HEADER_BYTES = 1 << 16
+_MAX_HEADER_BYTES = 1 << 16
 
 Count = Annotated[int, Meta(ge=0, lt=2**30)]
 
@@ -65,8 +65,8 @@ class Export:
         tokens, state = tensors.pop("tokens", None), tensors.pop("state", None)
         if tensors or tokens is None or tokens.dtype != np.int32 or tokens.ndim != 1:
             raise invalid("it must hold `tokens`, a list of int32, and nothing else but `state`")
-        if len(tokens) > MOST_SESSION_TOKENS:
-            raise invalid(f"it has more than {MOST_SESSION_TOKENS} tokens")
+        if len(tokens) > MAX_SESSION_TOKENS:
+            raise invalid(f"it has more than {MAX_SESSION_TOKENS} tokens")
         if state is not None and not 0 < header.consumed <= len(tokens):
             raise invalid("its state claims to have read other tokens than it has")
         return cls(header, tokens.tobytes(), state)
@@ -92,9 +92,9 @@ class Export:
             raise invalid("its state holds NaN or infinity")
 
 
-def most_bytes(configs: Iterable[ModelConfig]) -> int:
+def max_bytes(configs: Iterable[ModelConfig]) -> int:
     state_bytes = max(config.state_bytes for config in configs)
-    return _MOST_HEADER_BYTES + MOST_SESSION_TOKENS * chain.TOKEN_BYTES + state_bytes
+    return _MAX_HEADER_BYTES + MAX_SESSION_TOKENS * chain.TOKEN_BYTES + state_bytes
 
 
 def invalid(cause: str) -> ApiError:
@@ -103,7 +103,7 @@ def invalid(cause: str) -> ApiError:
 
 def _read_header(data: bytes) -> Header:
     """safetensors gives the metadata only of a file on disk."""
-    length = min(int.from_bytes(data[:8], "little"), _MOST_HEADER_BYTES)
+    length = min(int.from_bytes(data[:8], "little"), _MAX_HEADER_BYTES)
     try:
         fields = msgspec.json.decode(data[8 : 8 + length])["__metadata__"]
         version = msgspec.convert(fields, _Format, strict=False).version

@@ -16,7 +16,7 @@ _QUIET_SECONDS = 1
 _URGENT_TOKENS = 4096
 _POLL_SECONDS = 0.1
 # Turns can outpace the store for as long as a load lasts.
-MOST_UNSAVED = 1024
+MAX_UNSAVED = 1024
 # Snapshots leave this much of the disk free, for turns and for deleting.
 _RESERVE_BYTES = 256 << 20
 
@@ -88,7 +88,7 @@ class Saver:
         """The one that has waited longest gives way: its snapshot is the first to be evicted."""
         self.discard(unsaved.session)
         self._unsaved[unsaved.session.key] = unsaved
-        if len(self._unsaved) > MOST_UNSAVED:
+        if len(self._unsaved) > MAX_UNSAVED:
             del self._unsaved[next(iter(self._unsaved))]
 
     async def _save_one(self, due_by: float) -> bool:

@@ -20,10 +20,10 @@ from lwt_server.store.database import Database
 from lwt_server.store.records import (
     Idempotency,
     Kind,
-    Point,
-    Resume,
+    ResumeInfo,
     Session,
     Snapshot,
+    SnapshotRef,
     new_key,
     now,
 )
@@ -109,7 +109,7 @@ class Sessions:
         parent, child = await self.database.write(fork)
         if may_move:
             await self.saver.save_now(parent)
-        self.keep(child)
+        self.pin(child)
         self.saver.note_fork(parent, child)
         return child
 
@@ -121,8 +121,8 @@ class Sessions:
         self._forget(await self.database.write_alone(delete))
         await self._scrub()
 
-    def keep(self, session: Session) -> None:
-        self.engine.keep(session.key, [point.name for point in session.resume.points])
+    def pin(self, session: Session) -> None:
+        self.engine.pin(session.key, [point.name for point in session.resume.points])
 
     def _forget(self, session: Session) -> None:
         """What a deleted session leaves behind."""
@@ -157,12 +157,14 @@ class Sessions:
         header = Header(session.model, session.tokenizer, session.turn)
         model = self._catalog.models.get(session.model)
         if with_state and model and model.vocabulary.fingerprint == session.tokenizer:
-            weights = self.engine.weights(model.index)
+            fingerprint = self.engine.fingerprint(model.index)
             snapshot = await self.saver.fetch(session, model.index) or await self.database.read(
-                snapshots.latest, session, weights
+                snapshots.latest, session, fingerprint
             )
             if snapshot:
-                header = replace(header, weights=snapshot.weights, consumed=snapshot.point.length)
+                header = replace(
+                    header, weights=snapshot.fingerprint, consumed=snapshot.point.length
+                )
                 state = np.frombuffer(snapshot.state, "<f4").reshape(model.config.state_shape)
                 return Export(header, tokens, state)
         return Export(header, tokens, None)
@@ -171,13 +173,13 @@ class Sessions:
         self, owner: str, session_id: str | None, model_name: str | None, export: Export
     ) -> Session:
         model = self._model_for(export.header, model_name)
-        weights = self.engine.weights(model.index)
-        export.check(model.config, model.vocabulary.fingerprint, weights)
+        fingerprint = self.engine.fingerprint(model.index)
+        export.check(model.config, model.vocabulary.fingerprint, fingerprint)
         # Nothing proves that the state follows from the tokens, so it gets a chain of its own.
         empty = empty_session(owner, session_id, model, chain.seed(owner, import_id=new_key()))
         tokens = export.packed_tokens
         # No point: the first turn finds the stored snapshot, or else reads the log.
-        session = replace(empty.after_turn(tokens, Resume([])), turn=export.header.turn)
+        session = replace(empty.after_turn(tokens, ResumeInfo([])), turn=export.header.turn)
 
         def create(connection: Connection) -> None:
             log.create(connection, empty)
@@ -186,8 +188,12 @@ class Sessions:
         await self.database.write(create)
         if export.state is not None and session.head:
             length = export.header.consumed
-            point = Point(length, chain.extend(empty.seed, tokens[: length * chain.TOKEN_BYTES]))
-            await self.saver.store(session.head, Snapshot(point, weights, export.state.tobytes()))
+            point = SnapshotRef(
+                length, chain.extend(empty.seed, tokens[: length * chain.TOKEN_BYTES])
+            )
+            await self.saver.store(
+                session.head, Snapshot(point, fingerprint, export.state.tobytes())
+            )
         return session
 
     def _model_for(self, header: Header, name: str | None) -> ServedModel:
@@ -195,7 +201,7 @@ class Sessions:
         same = [
             m
             for m in self._catalog.models.values()
-            if self.engine.weights(m.index) == header.weights
+            if self.engine.fingerprint(m.index) == header.weights
         ]
         if name is None and same and header.model not in (model.name for model in same):
             return same[0]
@@ -237,5 +243,5 @@ def empty_session(owner: str, session_id: str | None, model: ServedModel, seed: 
         model=model.name,
         tokenizer=model.vocabulary.fingerprint,
         seed=seed,
-        resume=Resume([Point(0, seed)]),
+        resume=ResumeInfo([SnapshotRef(0, seed)]),
     )

@@ -18,10 +18,10 @@ from lwt_server.generation.generation import Generation
 from lwt_server.generation.job import Context, Job, Reply
 from lwt_server.sessions.sessions import Claim, Sessions
 from lwt_server.store import log, snapshots
-from lwt_server.store.records import Idempotency, Point, Resume, Session, StoredReply
+from lwt_server.store.records import Idempotency, ResumeInfo, Session, SnapshotRef, StoredReply
 
 # A turn that waits for a slot holds a state outside every budget, so only this many may.
-_MOST_ENTERING = 32
+_MAX_ENTERING = 32
 # A client that drops a stream may send its next turn before the last has been cleared away.
 _UNWINDING_SECONDS = 0.2
 
@@ -32,7 +32,7 @@ class Turns:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._entering: defaultdict[int, asyncio.Semaphore] = defaultdict(
-            partial(asyncio.Semaphore, _MOST_ENTERING)
+            partial(asyncio.Semaphore, _MAX_ENTERING)
         )
 
     async def begin(
@@ -79,7 +79,7 @@ class Turns:
         model = self._sessions.model_of(session)
         return Replay(stored.id, stored.created, model, stored.usage, stored.deltas)
 
-    async def resume(self, session: Session, job: Job, holder: str) -> Generation:
+    async def resume(self, session: Session, job: Job, referrer: str) -> Generation:
         to_read = session.length + len(job.prompts[0].tokens)
         limits.check_window(to_read, job.model.config.max_context, "a session and its new prompt")
         limits.check_session(to_read + job.max_tokens)
@@ -90,21 +90,21 @@ class Turns:
         finally:
             engine.held_back -= 1
         try:
-            return await self._enter(session, job, holder)
+            return await self._enter(session, job, referrer)
         finally:
             entering.release()
 
-    async def _enter(self, session: Session, job: Job, holder: str) -> Generation:
+    async def _enter(self, session: Session, job: Job, referrer: str) -> Generation:
         """From the engine's snapshots, or else the store's, or else the start of the log."""
         (prompt,), engine = job.prompts, self._sessions.engine
         # A snapshot holds no logits, so one token of the log may have to be read again.
-        most = session.length - (prompt.scored or not prompt.tokens)
+        limit = session.length - (prompt.scored or not prompt.tokens)
 
         async def enter(
-            point: Point, tokens: bytes, state: bytes | bytearray | None = None
+            point: SnapshotRef, tokens: bytes, state: bytes | bytearray | None = None
         ) -> Generation | None:
             view = None if state is None else memoryview(state)
-            origin = Origin(point.name, point.length == 0, holder, view)
+            origin = Origin(point.name, point.length == 0, referrer, view)
             context = Context(origin, point.length, chain.unpack(tokens))
             generation = Generation(
                 replace(job, prompts=[replace(prompt, context=context)]), engine
@@ -112,20 +112,22 @@ class Turns:
             return generation if await generation.is_admitted() else None
 
         for point in session.resume.points:
-            fits = point.length <= most or point.length == 0
+            fits = point.length <= limit or point.length == 0
             if fits and (generation := await enter(point, session.resume.tokens_after(point))):
                 return generation
 
-        def read(connection: Connection) -> tuple[Point, bytes, bytes | bytearray | None]:
-            snapshot = snapshots.latest(connection, session, weights)
-            if snapshot is None or snapshot.point.length > most:
-                return Point(0, session.seed), log.tokens_from(connection, session, 0), None
+        def read(connection: Connection) -> tuple[SnapshotRef, bytes, bytes | bytearray | None]:
+            snapshot = snapshots.latest(connection, session, fingerprint)
+            if snapshot is None or snapshot.point.length > limit:
+                return SnapshotRef(0, session.seed), log.tokens_from(connection, session, 0), None
             tokens = log.tokens_from(connection, session, snapshot.point.length)
             return snapshot.point, tokens, snapshot.state
 
-        weights = engine.weights(job.model.index)
+        fingerprint = engine.fingerprint(job.model.index)
         start = await self._sessions.database.read(read)
-        if engine.weights(job.model.index) == weights and (generation := await enter(*start)):
+        if engine.fingerprint(job.model.index) == fingerprint and (
+            generation := await enter(*start)
+        ):
             return generation
         raise ApiError(503, "The engine was restarted; try again shortly.")
 
@@ -189,26 +191,28 @@ class Turn:
                 return error
             raise
         self._on_end(True)
-        self._sessions.keep(after)
+        self._sessions.pin(after)
         usage = self.usage
         tokens_read = usage.prompt_tokens - usage.cached_tokens + usage.completion_tokens
         self._sessions.saver.note(after, self.model.index, tokens_read)
         return None
 
-    def _outcome(self) -> tuple[bytes, Resume]:
+    def _outcome(self) -> tuple[bytes, ResumeInfo]:
         """The tokens to log, and where in the log the engine has left snapshots."""
         (choice,) = self._generation.choices
         prompt, context = choice.prompt, choice.prompt.context
         assert context.origin is not None
         origin, given, shown = context.origin.name, context.tokens + prompt.tokens, choice.shown()
 
-        def point(tokens: list[int]) -> Point:
-            return Point(context.skipped + len(tokens), chain.extend(origin, chain.pack(tokens)))
+        def point(tokens: list[int]) -> SnapshotRef:
+            return SnapshotRef(
+                context.skipped + len(tokens), chain.extend(origin, chain.pack(tokens))
+            )
 
         points, read = [point(given[:-1])], choice.sampled[:-1]
         if choice.sampled and choice.ran_to_its_end and shown[: len(read)] == read:
             points.insert(0, point(given + read))
-        return chain.pack(prompt.tokens + shown), Resume(points, chain.pack(given[-1:] + shown))
+        return chain.pack(prompt.tokens + shown), ResumeInfo(points, chain.pack(given[-1:] + shown))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Query = Callable[Concatenate[Connection, Arguments], Result]
 
-_MOST_TRIES = 4
+_MAX_TRIES = 4
 
 
 class Database:
@@ -80,7 +80,7 @@ class Database:
     async def _run(self, mode: Mode, query: Callable[[Connection], Result]) -> Result:
         is_committing = has_lapsed = False
 
-        def transaction(tries_left: int = _MOST_TRIES) -> Result:
+        def transaction(tries_left: int = _MAX_TRIES) -> Result:
             nonlocal is_committing
             try:
                 with self.dialect.transaction(mode) as connection:

@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from lwt_engine.shared import chain
 from lwt_server.errors import ApiError
-from lwt_server.store.records import RESPONSE_LIFETIME, Kind, Resume, Session, StoredReply, now
+from lwt_server.store.records import RESPONSE_LIFETIME, Kind, ResumeInfo, Session, StoredReply, now
 from lwt_server.store.tables import replies, sessions, turns
 
 RESPONSE_OVERHEAD = 1024
@@ -93,9 +93,9 @@ def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
     """The log from its token `start` on, packed. Earlier turns are not visited."""
     if session.head and not has_turn(connection, session.head):
         raise not_found(session.kind)
-    way = ancestry(session.head)
-    way = climb(way, way.c.start > start)
-    query = select(turns.c.start, turns.c.tokens).join(way, way.c.key == turns.c.key)
+    ancestors = ancestry(session.head)
+    ancestors = climb(ancestors, ancestors.c.start > start)
+    query = select(turns.c.start, turns.c.tokens).join(ancestors, ancestors.c.key == turns.c.key)
     rows = connection.execute(query.order_by(turns.c.number))
     return b"".join(row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
 
@@ -105,8 +105,8 @@ def delete(connection: Connection, session: Session) -> None:
     connection.execute(sessions.delete().filter_by(key=session.key))
     head = literal(session.head)
     if session.head and not connection.scalar(select(_is_needed(head, literal("")))):
-        way = ancestry(session.head)
-        own = select(climb(way, leads_only_to_child(way)).c.key)
+        ancestors = ancestry(session.head)
+        own = select(climb(ancestors, leads_only_to_child(ancestors)).c.key)
         connection.execute(turns.delete().where(turns.c.key.in_(own)))
 
 
@@ -144,15 +144,15 @@ def ancestry(turn: str | None) -> CTE:
     )
 
 
-def climb(way: CTE, *conditions: ColumnElement[bool]) -> CTE:
+def climb(ancestors: CTE, *conditions: ColumnElement[bool]) -> CTE:
     """Add the parent of each turn on the way that meets the conditions."""
     parent = turns.alias()
     step = select(parent.c.key, parent.c.parent, parent.c.start)
-    return way.union_all(step.where(parent.c.key == way.c.parent, *conditions))
+    return ancestors.union_all(step.where(parent.c.key == ancestors.c.parent, *conditions))
 
 
-def leads_only_to_child(way: CTE) -> ColumnElement[bool]:
-    return ~_is_needed(way.c.parent, way.c.key)
+def leads_only_to_child(ancestors: CTE) -> ColumnElement[bool]:
+    return ~_is_needed(ancestors.c.parent, ancestors.c.key)
 
 
 def _is_needed(turn: ColumnElement[Any], except_child: ColumnElement[Any]) -> ColumnElement[bool]:
@@ -167,5 +167,5 @@ def _columns(session: Session) -> dict[str, Any]:
 
 def _session(row: Row[Any]) -> Session:
     fields = {name: getattr(row, name) for name in Session.__struct_fields__}
-    fields["resume"] = msgspec.msgpack.decode(row.resume, type=Resume)
+    fields["resume"] = msgspec.msgpack.decode(row.resume, type=ResumeInfo)
     return Session(**fields)

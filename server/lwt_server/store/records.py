@@ -1,4 +1,4 @@
-"""What the store holds. `Resume` and `StoredReply`, as MessagePack, are part of its format."""
+"""What the store holds. `ResumeInfo` and `StoredReply`, as MessagePack, are part of its format."""
 
 import time
 import uuid
@@ -24,22 +24,22 @@ def now() -> int:
     return int(time.time())
 
 
-class Point(Struct, frozen=True):
+class SnapshotRef(Struct, frozen=True):
     """The name of the state that has read the first `length` tokens of a log."""
 
     length: int
     name: bytes
 
 
-class Resume(Struct, frozen=True):
+class ResumeInfo(Struct, frozen=True):
     """All that a turn needs while the engine has a snapshot, so that it never reads the log."""
 
-    points: list[Point]
+    points: list[SnapshotRef]
     """The latest first."""
     tail: bytes = b""
     """The packed tokens after the last of `points`."""
 
-    def tokens_after(self, point: Point) -> bytes:
+    def tokens_after(self, point: SnapshotRef) -> bytes:
         return self.tail[(point.length - self.points[-1].length) * chain.TOKEN_BYTES :]
 
 
@@ -55,11 +55,11 @@ class Session(Struct, frozen=True, kw_only=True):
     head: str | None = None
     turn: int = 0
     length: int = 0
-    resume: Resume
+    resume: ResumeInfo
     created_at: int = field(default_factory=now)
     updated_at: int = field(default_factory=now)
 
-    def after_turn(self, packed_tokens: bytes, resume: Resume) -> "Session":
+    def after_turn(self, packed_tokens: bytes, resume: ResumeInfo) -> "Session":
         length = self.length + len(packed_tokens) // chain.TOKEN_BYTES
         return replace(
             self, head=new_key(), turn=self.turn + 1, length=length, resume=resume, updated_at=now()
@@ -67,8 +67,8 @@ class Session(Struct, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True):
-    point: Point
-    weights: str
+    point: SnapshotRef
+    fingerprint: str
     state: bytes | bytearray
 
 

@@ -7,18 +7,18 @@ import msgspec
 from sqlalchemy import CTE, ColumnElement, Connection, exists, func, select
 
 from lwt_server.store import log
-from lwt_server.store.records import Point, Session, Snapshot
+from lwt_server.store.records import Session, Snapshot, SnapshotRef
 from lwt_server.store.tables import snapshots
 
 
-def latest(connection: Connection, session: Session, weights: str) -> Snapshot | None:
+def latest(connection: Connection, session: Session, fingerprint: str) -> Snapshot | None:
     """The session's last one, if it is whole and was made by these weights."""
-    way = log.ancestry(session.head)
-    keys = select(log.climb(way, _has_none(way)).c.key)
-    query = select(snapshots).where(snapshots.c.turn.in_(keys), snapshots.c.weights == weights)
+    ancestors = log.ancestry(session.head)
+    keys = select(log.climb(ancestors, _has_none(ancestors)).c.key)
+    query = select(snapshots).where(snapshots.c.turn.in_(keys), snapshots.c.weights == fingerprint)
     if (row := connection.execute(query).first()) is None:
         return None
-    snapshot = Snapshot(Point(row.length, row.name), row.weights, row.state)
+    snapshot = Snapshot(SnapshotRef(row.length, row.name), row.weights, row.state)
     return (
         snapshot if isinstance(row.state, bytes) and _checksum(snapshot) == row.checksum else None
     )
@@ -29,12 +29,14 @@ def put(connection: Connection, turn: str, snapshot: Snapshot, budget: int) -> N
     size = len(snapshot.state)
     if size > budget or not log.has_turn(connection, turn):
         return
-    way = log.ancestry(turn)
-    superseded = select(log.climb(way, _has_none(way), log.leads_only_to_child(way)).c.key)
+    ancestors = log.ancestry(turn)
+    superseded = select(
+        log.climb(ancestors, _has_none(ancestors), log.leads_only_to_child(ancestors)).c.key
+    )
     connection.execute(snapshots.delete().where(snapshots.c.turn.in_(superseded)))
     while drop_oldest(connection, budget - size):
         pass
-    row = {"turn": turn, "weights": snapshot.weights, "state": snapshot.state, "size": size}
+    row = {"turn": turn, "weights": snapshot.fingerprint, "state": snapshot.state, "size": size}
     row |= {"saved_at": time.time_ns(), "checksum": _checksum(snapshot)}
     connection.execute(snapshots.insert(), row | msgspec.structs.asdict(snapshot.point))
 
@@ -52,9 +54,9 @@ def total_bytes(connection: Connection) -> int:
     return int(connection.scalar(select(func.sum(snapshots.c.size))) or 0)
 
 
-def _has_none(way: CTE) -> ColumnElement[bool]:
+def _has_none(ancestors: CTE) -> ColumnElement[bool]:
     other = snapshots.alias()
-    return ~exists().where(other.c.turn == way.c.key)
+    return ~exists().where(other.c.turn == ancestors.c.key)
 
 
 def _checksum(snapshot: Snapshot) -> int:

@@ -9,7 +9,7 @@ from lwt_server.errors import ApiError
 from lwt_server.text.template_sandbox import RenderError, Sandbox
 from lwt_server.text.vocabulary import Vocabulary
 
-Said = tuple[str, str]
+Message = tuple[str, str]
 """A role and its text."""
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -24,7 +24,7 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str], vocabulary: Vocabulary) -> None:
         self.source, self._named_tokens, self._vocabulary = source, named_tokens, vocabulary
 
-    def encode(self, messages: list[Said], is_first: bool) -> list[int]:
+    def encode(self, messages: list[Message], is_first: bool) -> list[int]:
         """Up to the start of the next reply. Unless they come first, from the end of the last."""
         if is_first:
             return self._vocabulary.encode_escaped(self._render(messages), continues=False)
@@ -45,7 +45,7 @@ class ChatTemplate:
                 return b" "
         return b""
 
-    def _render(self, messages: Iterable[Said]) -> str:
+    def _render(self, messages: Iterable[Message]) -> str:
         escaped = [
             {"role": _ROLES.get(role, role), "content": self._vocabulary.escape(text)}
             for role, text in messages

@@ -13,7 +13,7 @@ PIECE_CHARACTERS = 1 << 15
 LONGEST_WORD = 1 << 20
 # What follows a piece can change the words at its end, and a special token may straddle it.
 _MARGIN = 256
-_MOST_TRIES = 32
+_MAX_TRIES = 32
 
 
 def encode_in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
@@ -40,7 +40,7 @@ def _cut(tokenizer: Tokenizer, piece: str) -> tuple[list[int], int] | None:
         if is_settled and words[index - 1] != words[index]:
             if _encode(tokenizer, piece[place:]) == tokens[index:]:
                 return tokens[:index], place
-            if (tries := tries + 1) == _MOST_TRIES:
+            if (tries := tries + 1) == _MAX_TRIES:
                 break
     return None
 

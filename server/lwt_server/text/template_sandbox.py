@@ -19,10 +19,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MOST_SECONDS = 3.0
+MAX_SECONDS = 3.0
 """Of processor time, so that a busy machine fails no template."""
-_MOST_MEMORY = 1 << 30
-_MOST_CHARACTERS = 1 << 25
+_MAX_MEMORY = 1 << 30
+_MAX_CHARACTERS = 1 << 25
 
 
 class RenderError(Exception):
@@ -36,7 +36,7 @@ class Sandbox:
 
     def render(self, source: str, variables: dict[str, Any]) -> str:
         with self._lock:
-            answer = self._exchange(json.dumps([source, variables, MOST_SECONDS]).encode() + b"\n")
+            answer = self._exchange(json.dumps([source, variables, MAX_SECONDS]).encode() + b"\n")
         text, failure = json.loads(answer)
         if failure is not None:
             raise RenderError(failure)
@@ -59,7 +59,7 @@ class Sandbox:
         answer: bytes = self._process.stdout.readline()
         if not answer.endswith(b"\n"):
             self._process.communicate()
-            raise RenderError(f"it did not finish in {MOST_SECONDS:g} seconds")
+            raise RenderError(f"it did not finish in {MAX_SECONDS:g} seconds")
         return answer
 
 
@@ -105,7 +105,7 @@ def _answer(source: str, variables: dict[str, Any], seconds: float) -> tuple[str
         return "", str(error) or repr(error)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-    if not 0 < len(text) <= _MOST_CHARACTERS:
+    if not 0 < len(text) <= _MAX_CHARACTERS:
         return "", "its text is too long" if text else "it makes no text of them"
     return text, None
 
@@ -113,6 +113,6 @@ def _answer(source: str, variables: dict[str, Any], seconds: float) -> tuple[str
 if __name__ == "__main__":
     # A lower limit may be in force already.
     with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
+        resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
     for line in sys.stdin:
         print(json.dumps(_answer(*json.loads(line))), flush=True)

@@ -27,11 +27,11 @@ if {"lwt_engine.process.worker", "lwt_engine.doctor"} & set(sys.orig_argv):
             signal.pause()
         if faults[path] == "full":
             raise torch.OutOfMemoryError
-        backend = replace(backends.cpu_backend(1), path=path)
+        backend = replace(backends.cpu_backend(1), compute_path=path)
         if faults[path] == "wrong":
             pack = backend.ops.pack
             backend.ops.pack = lambda weight, dtype: pack(1.02 * weight, dtype)
         return backend
 
     backends.find_gpu, backends.gpu_backend = some_gpu, gpu_backend
-    backends.GPU_PREFILL_BUDGET, backends.GPU_TOKENS_A_SYNC = 5, 3
+    backends.GPU_PREFILL_BUDGET, backends.GPU_TOKENS_PER_SYNC = 5, 3

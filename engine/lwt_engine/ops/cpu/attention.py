@@ -12,7 +12,7 @@ from lwt_engine.ops.cpu.sequences import Sequences, beginning_in
 
 class Attend(NamedTuple):
     q_k_v: Floats
-    pool: Floats
+    states: Floats
     slot_stride: int
     sequences: Sequences
     positions: Indices
@@ -47,7 +47,7 @@ def attend(arguments: Any, start: int, stop: int, head: int) -> None:
     a = arguments[0]
     width, offset = a.heads * a.size, head * a.size
     for sequence in beginning_in(a.sequences, start, stop):
-        keys = at(a.pool, a.sequences.slots[sequence] * a.slot_stride + offset)
+        keys = at(a.states, a.sequences.slots[sequence] * a.slot_stride + offset)
         values = at(keys, a.window * width)
         for token in range(a.sequences.starts[sequence], a.sequences.starts[sequence + 1]):
             q, position = at(a.q_k_v, token * 3 * width + offset), a.positions[token]

@@ -16,9 +16,9 @@ from lwt_engine.ops.cpu.sequences import Sequences
 from lwt_engine.ops.interface import (
     CPU,
     Activation,
+    Batch,
     Experts,
     Norm,
-    Packing,
     SamplerState,
     Stage,
     TimeSteps,
@@ -37,21 +37,21 @@ class CpuOps:
     _program: Program
     """Exists only inside `prepare`."""
 
-    def __init__(self, threads: int, weights: torch.dtype = torch.float16) -> None:
-        self.weights, self._slabs = weights, panels.Slabs()
+    def __init__(self, threads: int, weight_format: torch.dtype = torch.float16) -> None:
+        self.weight_format, self._slabs = weight_format, panels.Slabs()
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self.threads)
 
     def prepare(self, *stages: tuple[Stage, int]) -> Callable[..., None]:
         self._program = program = Program(self.threads)
-        for stage, most_rows in stages:
-            program.begin_stage(most_rows)
-            stage(most_rows)
+        for stage, max_rows in stages:
+            program.begin_stage(max_rows)
+            stage(max_rows)
         del self._program
         return program
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Panels:
-        return Panels.pack(weight, dtype or self.weights, self._slabs)
+        return Panels.pack(weight, dtype or self.weight_format, self._slabs)
 
     def embed(self, tokens: Tensor, table: Panels) -> Tensor:
         out = self._program.empty(len(tokens), table.inputs)
@@ -101,10 +101,10 @@ class CpuOps:
         return out
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
     ) -> Tensor:
         out, (width, channels) = self._program.empty(*x.shape), taps.shape
-        inputs = x, x.stride(0), taps, bias, pool, pool.stride(0), Sequences.of(packing)
+        inputs = x, x.stride(0), taps, bias, states, states.stride(0), Sequences.of(batch)
         arguments = convolution.Convolve(*inputs, width, channels, _CHANNEL_BLOCK, out)
         columns = math.ceil(channels / _CHANNEL_BLOCK)
         self._program.add(convolution.convolve, arguments, _ROWWISE_ROWS, columns)
@@ -114,7 +114,7 @@ class CpuOps:
         heads = step.shape[1]
         out = self._program.empty(len(x), x.shape[1] + heads)
         # The kernels are compiled on the promise of no infinities.
-        settings = steps.bias, steps.rate, steps.least, min(steps.most, torch.finfo().max)
+        settings = steps.bias, steps.rate, steps.min_step, min(steps.max_step, torch.finfo().max)
         inputs = x, x.stride(0), step, step.stride(0)
         arguments = rowwise.Discretize(*inputs, *settings, heads, x.shape[1] // heads, out)
         self._program.add(rowwise.discretize, arguments, _ROWWISE_ROWS)
@@ -126,10 +126,10 @@ class CpuOps:
         self._program.add(rowwise.gate, arguments, _ROWWISE_ROWS)
         return out
 
-    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
-        window, heads, size = pool.shape[2:]
+    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        window, heads, size = states.shape[2:]
         out = self._program.empty(len(q_k_v), heads * size)
-        inputs = q_k_v, pool, pool.stride(0), Sequences.of(packing), packing.positions
+        inputs = q_k_v, states, states.stride(0), Sequences.of(batch), batch.positions
         arguments = attention.Attend(*inputs, window, heads, size, out)
         self._program.add(attention.attend, arguments, _ROWWISE_ROWS, heads)
         return out
@@ -141,10 +141,10 @@ class CpuOps:
         v: Tensor,
         log_gate: Tensor,
         scale: float,
-        pool: Tensor,
-        packing: Packing,
+        states: Tensor,
+        batch: Batch,
     ) -> Tensor:
-        _, outer, inner, key_size, value_size = pool.shape
+        _, outer, inner, key_size, value_size = states.shape
         y = self._program.empty(len(q), outer, inner, value_size)
         columns = min(outer * inner, 2 * self.threads)
         arguments = recurrence.Recurrence(
@@ -152,10 +152,10 @@ class CpuOps:
             k=_grid(k),
             v=_grid(v),
             log_gate=_grid(log_gate),
-            pool=_grid(pool),
+            states=_grid(states),
             y=_grid(y),
             scale=scale,
-            sequences=Sequences.of(packing),
+            sequences=Sequences.of(batch),
             outer_size=outer,
             inner_size=inner,
             key_size=key_size,
@@ -180,7 +180,7 @@ class CpuOps:
         )
 
         def grouped_linear(sorted_rows: Tensor, weight: Panels) -> Tensor:
-            product = self._product(sorted_rows, weight, rows_a_token=active)
+            product = self._product(sorted_rows, weight, rows_per_token=active)
             product = product._replace(bounds=routing.bounds, matrices=count)
             add(matmul.linear, product, ALL_ROWS, weight.count, repeats=(active, count))
             result: Tensor = product.out
@@ -216,7 +216,7 @@ class CpuOps:
         weight: Panels,
         norm: Norm | None = None,
         residual: Tensor | None = None,
-        rows_a_token: int = 1,
+        rows_per_token: int = 1,
     ) -> matmul.Product:
         if residual is not None and not residual.is_contiguous():
             raise TypeError("A residual must be dense.")
@@ -224,7 +224,9 @@ class CpuOps:
             words = weight.size // BLOCK_BYTES * BLOCK_WORDS
             blocks = self._program.empty(len(x), words, dtype=torch.int32)
             gain, eps = (None, 0.0) if norm is None else (norm.gain, norm.eps)
-            rounding = matmul.RoundRows(x, x.stride(0), gain, eps, x.shape[1], rows_a_token, blocks)
+            rounding = matmul.RoundRows(
+                x, x.stride(0), gain, eps, x.shape[1], rows_per_token, blocks
+            )
             self._program.add(matmul.round_rows, rounding, _ROWWISE_ROWS)
             x = blocks
         elif norm is not None:

@@ -13,7 +13,7 @@ class Convolve(NamedTuple):
     stride: int
     taps: Floats
     bias: Floats
-    pool: Floats
+    states: Floats
     slot_stride: int
     sequences: Sequences
     width: int
@@ -38,7 +38,7 @@ def convolve(arguments: Any, start: int, stop: int, column: int) -> None:
     size, bias = min(a.block, a.channels - low), at(a.bias, low)
     for sequence in beginning_in(a.sequences, start, stop):
         first, end = a.sequences.starts[sequence], a.sequences.starts[sequence + 1]
-        recent = at(a.pool, a.sequences.slots[sequence] * a.slot_stride)
+        recent = at(a.states, a.sequences.slots[sequence] * a.slot_stride)
         for token in range(first, end):
             out = at(a.out, token * a.channels + low)
             for tap in range(a.width):

@@ -174,7 +174,7 @@ class RoundRows(NamedTuple):
     """Of an RMSNorm on the way, or null."""
     eps: float
     size: int
-    rows_a_token: int
+    rows_per_token: int
     out: Counts
 
 
@@ -182,7 +182,7 @@ class RoundRows(NamedTuple):
 def round_rows(arguments: Any, start: int, stop: int, _: int) -> None:
     a = arguments[0]
     blocks, like, padded = (a.size + BLOCK - 1) // BLOCK, splat(0, BLOCK), stack_floats(BLOCK)
-    for row in range(start * a.rows_a_token, stop * a.rows_a_token):
+    for row in range(start * a.rows_per_token, stop * a.rows_per_token):
         x, out = at(a.x, row * a.stride), at(a.out, row * blocks * BLOCK_WORDS)
         scale = float32(1) if is_null(a.gain) else inverse_rms(x, a.size, a.eps)
         for first in range(0, a.size, BLOCK):

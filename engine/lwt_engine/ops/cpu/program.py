@@ -22,8 +22,8 @@ ALL_ROWS = 1 << 30
 _SPINS_BEFORE_YIELD = 4096
 _COUNTER_STRIDE = CACHE_LINE // 8
 # Of a second-level cache, for weights that a thread fetches while it waits.
-_MOST_FETCHED_BYTES = 256 << 10
-_LINES_A_SPIN = 4
+_MAX_FETCHED_BYTES = 256 << 10
+_LINES_PER_SPIN = 4
 _NEXT_WEIGHTS = 7
 _sched_yield = numba.types.ExternalFunction("sched_yield", numba.int32())
 
@@ -35,11 +35,11 @@ class Program:
         self._calls = np.empty((0, 9), np.int64)
         self._counters = np.empty(0, np.int64)
         self._last_to_read = 0
-        self._most_rows: list[int] = []
+        self._max_rows: list[int] = []
         self._keep_alive: list[object] = []
 
-    def begin_stage(self, most_rows: int) -> None:
-        self._most_rows.append(most_rows)
+    def begin_stage(self, max_rows: int) -> None:
+        self._max_rows.append(max_rows)
 
     def add(
         self,
@@ -61,7 +61,7 @@ class Program:
         address, struct = kernel.bind(arguments)
         packed = np.frombuffer(struct, np.int64)
         self._keep_alive.append(packed)
-        stage = len(self._most_rows) - 1
+        stage = len(self._max_rows) - 1
         call = address, packed.ctypes.data, stage, block_rows, columns, *repeats, 0, 0
         self._calls = np.vstack([self._calls, call])
         self._counters = np.empty(
@@ -69,8 +69,8 @@ class Program:
         )
 
     def __call__(self, *row_counts: int) -> None:
-        if any(rows > most for rows, most in zip(row_counts, self._most_rows, strict=True)):
-            raise ValueError(f"{row_counts} rows do not fit buffers of {self._most_rows}.")
+        if any(rows > limit for rows, limit in zip(row_counts, self._max_rows, strict=True)):
+            raise ValueError(f"{row_counts} rows do not fit buffers of {self._max_rows}.")
         self._counters.fill(0)
         _replay(self._calls, np.array(row_counts), self._counters, self._threads)
 
@@ -79,10 +79,10 @@ class Program:
 def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads: int) -> None:
     fetched = 0
     for index in range(len(calls)):
-        address, arguments, stage, block_rows, columns, each, most, ahead, size = calls[index]
+        address, arguments, stage, block_rows, columns, each, limit, ahead, size = calls[index]
         rows = row_counts[stage]
         blocks = (rows + block_rows - 1) // block_rows
-        columns *= min(rows * each, most)
+        columns *= min(rows * each, limit)
         cells = blocks * columns
         finished = index * (threads + 1) * _COUNTER_STRIDE
         for turn in range(threads):
@@ -105,8 +105,8 @@ def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads:
             fetched = 0
         share, spins = size // threads, 0
         while acquire(counters, finished) < cells:
-            if fetched < min(share, _MOST_FETCHED_BYTES):
-                for _ in range(_LINES_A_SPIN):
+            if fetched < min(share, _MAX_FETCHED_BYTES):
+                for _ in range(_LINES_PER_SPIN):
                     prefetch_for_later(ahead + share * thread + fetched)
                     fetched += CACHE_LINE
             elif spins < _SPINS_BEFORE_YIELD:

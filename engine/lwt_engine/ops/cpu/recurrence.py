@@ -33,7 +33,7 @@ class Recurrence(NamedTuple):
     k: Grid
     v: Grid
     log_gate: Grid
-    pool: Grid
+    states: Grid
     y: Grid
     scale: float
     sequences: Sequences
@@ -111,7 +111,7 @@ def recurrence(arguments: Any, start: int, stop: int, column: int) -> None:
         first, end = a.sequences.starts[sequence], a.sequences.starts[sequence + 1]
         for index in range(states * column // a.columns, states * (column + 1) // a.columns):
             outer, inner = divmod(index, a.inner_size)
-            state = _cell(a.pool, a.sequences.slots[sequence], outer, inner)
+            state = _cell(a.states, a.sequences.slots[sequence], outer, inner)
             # One state for all the tokens: it stays in the first-level cache.
             for token in range(first, end):
                 if token + _TOKENS_AHEAD < end:

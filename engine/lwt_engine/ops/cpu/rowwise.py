@@ -132,8 +132,8 @@ class Discretize(NamedTuple):
     step_stride: int
     bias: Floats
     rate: Floats
-    least: float
-    most: float
+    min_step: float
+    max_step: float
     heads: int
     size: int
     out: Floats
@@ -147,7 +147,7 @@ def discretize(arguments: Any, start: int, stop: int, _: int) -> None:
         given, steps = at(a.step, row * a.step_stride), at(out, a.heads * a.size)
         for head in range(a.heads):
             step = softplus(given[head] + a.bias[head])
-            steps[head] = min(max(step, float32(a.least)), float32(a.most))
+            steps[head] = min(max(step, float32(a.min_step)), float32(a.max_step))
         for head in range(a.heads):
             step, source, scaled = steps[head], at(x, head * a.size), at(out, head * a.size)
             for i in range(a.size):

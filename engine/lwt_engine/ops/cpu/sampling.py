@@ -80,23 +80,23 @@ def _find(scores: Floats, size: int, best: Any) -> int:
 
 
 @inline
-def _measure(weights: Floats, size: int, least: Any, by_count: bool) -> Any:
-    """The number, or the sum, of the weights that reach `least`."""
+def _measure(weights: Floats, size: int, threshold: Any, by_count: bool) -> Any:
+    """The number, or the sum, of the weights that reach `threshold`."""
     total = float32(0)
     for i in range(size):
         amount = float32(1) if by_count else weights[i]
-        total += amount if weights[i] >= least else float32(0)
+        total += amount if weights[i] >= threshold else float32(0)
     return total
 
 
 @inline
-def _raise_bar(weights: Floats, size: int, least: Any, target: Any, by_count: bool) -> Any:
+def _raise_bar(weights: Floats, size: int, threshold: Any, target: Any, by_count: bool) -> Any:
     """The highest bar that leaves a measure of `target`. Positive floats sort as their bits do."""
     low, high = 0, _BITS_OF_ONE
     while low < high:
         middle = (low + high + 1) // 2
         bar = float_from_bits(middle)
-        if bar <= least or _measure(weights, size, bar, by_count) >= target:
+        if bar <= threshold or _measure(weights, size, bar, by_count) >= target:
             low = middle
         else:
             high = middle - 1
@@ -104,12 +104,12 @@ def _raise_bar(weights: Floats, size: int, least: Any, target: Any, by_count: bo
 
 
 @inline
-def _draw(weights: Floats, size: int, least: Any, draw: float) -> int:
+def _draw(weights: Floats, size: int, threshold: Any, draw: float) -> int:
     """Find the block, then the token. Rounding can never select a weight that was cut."""
-    remaining = float(draw) * _measure(weights, size, least, False)
+    remaining = float(draw) * _measure(weights, size, threshold, False)
     block = 0
     for start in range(0, size, _BLOCK):
-        mass = _measure(at(weights, start), min(_BLOCK, size - start), least, False)
+        mass = _measure(at(weights, start), min(_BLOCK, size - start), threshold, False)
         if mass > 0:
             block = start
             if remaining < mass:
@@ -119,7 +119,7 @@ def _draw(weights: Floats, size: int, least: Any, draw: float) -> int:
         remaining = float(size)
     token = block
     for i in range(block, min(block + _BLOCK, size)):
-        if weights[i] >= least and weights[i] > 0:
+        if weights[i] >= threshold and weights[i] > 0:
             token = i
             remaining -= weights[i]
             if remaining < 0:
@@ -137,13 +137,13 @@ def _choose(a: Sample, row: int, slot: int) -> int:
     sharpness = float32(1) / a.temperature[slot]
     for i in range(a.vocab):
         weights[i] = exp((scores[i] - best) * sharpness)
-    least = float32(0)
+    threshold = float32(0)
     if 0 < a.top_k[slot] < a.vocab:
-        least = _raise_bar(weights, a.vocab, least, float32(a.top_k[slot]), True)
+        threshold = _raise_bar(weights, a.vocab, threshold, float32(a.top_k[slot]), True)
     if a.top_p[slot] < 1:
-        target = a.top_p[slot] * _measure(weights, a.vocab, least, False)
-        least = _raise_bar(weights, a.vocab, least, target, False)
-    return _draw(weights, a.vocab, max(least, a.min_p[slot]), a.draws[row])
+        target = a.top_p[slot] * _measure(weights, a.vocab, threshold, False)
+        threshold = _raise_bar(weights, a.vocab, threshold, target, False)
+    return _draw(weights, a.vocab, max(threshold, a.min_p[slot]), a.draws[row])
 
 
 @Kernel

@@ -3,26 +3,26 @@
 from typing import NamedTuple
 
 from lwt_engine.ops.cpu.jit import Indices, inline
-from lwt_engine.ops.interface import Packing
+from lwt_engine.ops.interface import Batch
 
 
 class Sequences(NamedTuple):
     starts: Indices
     slots: Indices
-    most: int
+    max_num_seqs: int
 
     @classmethod
-    def of(cls, packing: Packing) -> "Sequences":
-        return cls(packing.starts, packing.slots, len(packing.slots))
+    def of(cls, batch: Batch) -> "Sequences":
+        return cls(batch.starts, batch.slots, len(batch.slots))
 
 
 @inline
 def beginning_in(sequences: Sequences, start: int, stop: int) -> range:
     """A cell runs to their ends the sequences that begin in its rows."""
     first = 0
-    while first < sequences.most and sequences.starts[first] < start:
+    while first < sequences.max_num_seqs and sequences.starts[first] < start:
         first += 1
     end = first
-    while end < sequences.most and sequences.starts[end] < stop:
+    while end < sequences.max_num_seqs and sequences.starts[end] < stop:
         end += 1
     return range(first, end)

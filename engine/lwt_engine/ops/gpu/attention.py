@@ -9,7 +9,7 @@ from lwt_engine.ops.gpu.recurrence import span
 @triton.jit
 def attend(
     q_k_v: tl.tensor,
-    pool: tl.tensor,
+    states: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -28,7 +28,7 @@ def attend(
         return
     places, present = tl.arange(0, PLACES)[:, None], tl.arange(0, CHANNELS)[None, :] < SIZE
     channels = tl.program_id(0) * SIZE + tl.arange(0, CHANNELS)[None, :]
-    cache = pool + tl.load(slots + tl.program_id(1)) * SLOT_STRIDE + places * DIM + channels
+    cache = states + tl.load(slots + tl.program_id(1)) * SLOT_STRIDE + places * DIM + channels
     filled = (places < tl.load(positions + first)) & present
     keys, values = (
         tl.load(cache, filled, other=0.0),

@@ -13,9 +13,9 @@ from lwt_engine.ops.gpu.program import EXACT_ROWS, Bucket, Program, RecordedStag
 from lwt_engine.ops.gpu.tiles import SMALL, choose_tile
 from lwt_engine.ops.interface import (
     Activation,
+    Batch,
     Experts,
     Norm,
-    Packing,
     SamplerState,
     Stage,
     TimeSteps,
@@ -23,7 +23,7 @@ from lwt_engine.ops.interface import (
 )
 from lwt_engine.ops.quantization import quantize
 
-_LEAST_DOT = 16
+_MIN_DOT = 16
 _STEP_ELEMENTS = 4096
 _SCAN = {"BAND": 16, "VALUES": 32, "CHUNK": 16, "num_warps": 4}
 _SCAN_LANES = 8
@@ -50,22 +50,22 @@ class GpuOps:
     """These exist only inside `prepare`."""
 
     def __init__(
-        self, device: torch.device, graphs: bool, weights: torch.dtype = torch.float16
+        self, device: torch.device, graphs: bool, weight_format: torch.dtype = torch.float16
     ) -> None:
-        self.device, self.weights = device, weights
+        self.device, self.weight_format = device, weight_format
         self._graphs = graphs
 
     def prepare(self, *stages: tuple[Stage, int]) -> Program:
         program, self._arena = Program(self._graphs), Arena(self.device)
-        for stage, most_rows in stages:
-            self._stage = RecordedStage(most_rows, self._arena, self.device)
+        for stage, max_rows in stages:
+            self._stage = RecordedStage(max_rows, self._arena, self.device)
             program.stages.append(self._stage)
-            stage(most_rows)
+            stage(max_rows)
         del self._stage, self._arena
         return program
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Matrix:
-        if (dtype := dtype or self.weights) == torch.int8:
+        if (dtype := dtype or self.weight_format) == torch.int8:
             return Matrix(*(part.to(self.device).contiguous() for part in quantize(weight)))
         return Matrix(weight.to(self.device, dtype).contiguous())
 
@@ -112,21 +112,21 @@ class GpuOps:
         return self._map_rows(rowwise.add_up, shape, x, x.stride(0), parts, residual)
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, pool: Tensor, packing: Packing
+        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
     ) -> Tensor:
         out, (width, channels) = self._arena.empty(*x.shape), taps.shape
-        buffers = x, taps, bias, pool, packing.starts, packing.slots, out
-        sizes = x.stride(0), pool.stride(0), width, channels, next_power_of_2(width - 1)
-        tile = 1 if packing.one_token_each else _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
+        buffers = x, taps, bias, states, batch.starts, batch.slots, out
+        sizes = x.stride(0), states.stride(0), width, channels, next_power_of_2(width - 1)
+        tile = 1 if batch.is_decode else _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS
         for bucket in self._stage.buckets:
-            grid = cdiv(channels, _CONVOLVED_CHANNELS), min(bucket.rows, len(packing.slots))
-            warps = 1 if packing.one_token_each else 4
+            grid = cdiv(channels, _CONVOLVED_CHANNELS), min(bucket.rows, len(batch.slots))
+            warps = 1 if batch.is_decode else 4
             bucket.add(convolution.convolve, grid, *buffers, *sizes, *tile, num_warps=warps)
         return out
 
     def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
         heads, inputs = step.shape[1], (x, x.stride(0), step, step.stride(0))
-        settings = steps.bias, steps.rate, float(steps.least), float(steps.most)
+        settings = steps.bias, steps.rate, float(steps.min_step), float(steps.max_step)
         shape = len(x), x.shape[1] + heads
         return self._map_rows(rowwise.discretize, shape, *inputs, *settings, heads)
 
@@ -134,13 +134,13 @@ class GpuOps:
         arguments = y, x, x.stride(0), skip, z, z.stride(0), y.shape[1] // len(skip)
         return self._map_rows(rowwise.gate, y.shape, *arguments)
 
-    def attend(self, q_k_v: Tensor, pool: Tensor, packing: Packing) -> Tensor:
-        window, heads, size = pool.shape[2:]
+    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        window, heads, size = states.shape[2:]
         out = self._arena.empty(len(q_k_v), heads * size)
-        buffers = q_k_v, pool, packing.starts, packing.slots, packing.positions, out, size**-0.5
-        sizes = pool.stride(0), window, heads * size, size, *map(next_power_of_2, (window, size))
+        buffers = q_k_v, states, batch.starts, batch.slots, batch.positions, out, size**-0.5
+        sizes = states.stride(0), window, heads * size, size, *map(next_power_of_2, (window, size))
         for bucket in self._stage.buckets:
-            grid = heads, min(bucket.rows, len(packing.slots))
+            grid = heads, min(bucket.rows, len(batch.slots))
             bucket.add(attention.attend, grid, *buffers, *sizes)
         return out
 
@@ -151,19 +151,19 @@ class GpuOps:
         v: Tensor,
         log_gate: Tensor,
         scale: float,
-        pool: Tensor,
-        packing: Packing,
+        states: Tensor,
+        batch: Batch,
     ) -> Tensor:
-        _, outer, inner, key_size, value_size = pool.shape
+        _, outer, inner, key_size, value_size = states.shape
         y = self._arena.empty(len(q), outer, inner, value_size)
-        buffers = q, k, v, log_gate, scale, pool, packing.starts, packing.slots, y
+        buffers = q, k, v, log_gate, scale, states, batch.starts, batch.slots, y
         keys = next_power_of_2(key_size)
-        layout = (*map(grid_strides, (q, k, v, log_gate, pool)), inner, key_size, value_size)
+        layout = (*map(grid_strides, (q, k, v, log_gate, states)), inner, key_size, value_size)
         # The chunked form of a gate for each channel is no matrix product, and no faster.
-        scans = not packing.one_token_each and log_gate.shape[3] == 1
+        scans = not batch.is_decode and log_gate.shape[3] == 1
         longest = EXACT_ROWS if scans else _ANY_LENGTH
         for bucket in self._stage.buckets:
-            sequences = min(bucket.rows, len(packing.slots))
+            sequences = min(bucket.rows, len(batch.slots))
             # A few sequences fill a GPU only if their states are cut finely.
             elements = _STEP_ELEMENTS // 4 if bucket.is_exact else _STEP_ELEMENTS
             values = min(cdiv(elements, keys), next_power_of_2(value_size))
@@ -208,7 +208,7 @@ class GpuOps:
                 bucket.add(kernel, grid, *arguments, capacity, **tile._asdict())
 
             route = x, experts.router.values, *normed, shares, *queues, self._stage.count, capacity
-            sizes = dim, *choice, SMALL.ROWS, max(router_block, _LEAST_DOT), SMALL.DEPTH
+            sizes = dim, *choice, SMALL.ROWS, max(router_block, _MIN_DOT), SMALL.DEPTH
             bucket.add(
                 routed.route,
                 (cdiv(bucket.rows, SMALL.ROWS),),

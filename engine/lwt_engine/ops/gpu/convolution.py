@@ -30,7 +30,7 @@ def convolve(
     x: tl.tensor,
     taps: tl.tensor,
     bias: tl.tensor,
-    pool: tl.tensor,
+    states: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     out: tl.tensor,
@@ -48,7 +48,7 @@ def convolve(
         return
     channels, present = tile(0, CHANNELS, COLUMNS)
     channels, present = channels[None, :], present[None, :]
-    x, recent = x + channels, pool + tl.load(slots + tl.program_id(1)) * SLOT_STRIDE + channels
+    x, recent = x + channels, states + tl.load(slots + tl.program_id(1)) * SLOT_STRIDE + channels
     for start in range(first, end, ROWS):
         tokens = start + tl.arange(0, ROWS)[:, None]
         live = (tokens < end) & present

@@ -128,7 +128,7 @@ def queued_linear(
     queues: tl.tensor,
     lengths: tl.tensor,
     out: tl.tensor,
-    PAIRS_A_ROW: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     capacity: int,
@@ -142,7 +142,7 @@ def queued_linear(
         return
     pairs, live = _queued(queues, length, capacity, ROWS)
     columns, present = tile(1, OUTPUTS, COLUMNS)
-    rows, outputs = x + pairs // PAIRS_A_ROW * INPUTS, expert * OUTPUTS + columns
+    rows, outputs = x + pairs // PAIRS_PER_ROW * INPUTS, expert * OUTPUTS + columns
     y, _ = product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH)
     places = pairs[:, None] * OUTPUTS + columns[None, :]
     tl.store(out + places, y, live[:, None] & present[None, :])

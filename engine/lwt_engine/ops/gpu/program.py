@@ -18,10 +18,10 @@ EXACT_ROWS = 4
 _GROWTH = 4
 
 
-def bucket_sizes(most_rows: int) -> list[int]:
+def bucket_sizes(max_rows: int) -> list[int]:
     sizes = [1]
-    while (last := sizes[-1]) < most_rows:
-        sizes.append(min(last + 1 if last < EXACT_ROWS else last * _GROWTH, most_rows))
+    while (last := sizes[-1]) < max_rows:
+        sizes.append(min(last + 1 if last < EXACT_ROWS else last * _GROWTH, max_rows))
     return sizes
 
 
@@ -65,8 +65,8 @@ class Bucket:
 
 
 class RecordedStage:
-    def __init__(self, most_rows: int, arena: Arena, device: torch.device) -> None:
-        self.buckets = [Bucket(rows, arena) for rows in bucket_sizes(most_rows)]
+    def __init__(self, max_rows: int, arena: Arena, device: torch.device) -> None:
+        self.buckets = [Bucket(rows, arena) for rows in bucket_sizes(max_rows)]
         self.count = torch.zeros(1, dtype=torch.int32, device=device)
         self._rows = 0
 

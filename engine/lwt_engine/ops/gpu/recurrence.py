@@ -1,7 +1,7 @@
 """The gated recurrence, in place in the slot pool.
 
 A program owns some value channels of one state, and keeps them in registers for a whole sequence.
-`Q`, `K`, `V`, `GATE` and `POOL` are strides along [row, A, B, channel], and 0 where shared.
+`Q`, `K`, `V`, `GATE` and `STATES` are strides along [row, A, B, channel], and 0 where shared.
 """
 
 # Tuples grow here, and Triton cannot compile the annotation that would say so.
@@ -34,7 +34,7 @@ def step(
     v: tl.tensor,
     log_gate: tl.tensor,
     scale: float,
-    pool: tl.tensor,
+    states: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     y: tl.tensor,
@@ -42,7 +42,7 @@ def step(
     K: tl.constexpr,
     V: tl.constexpr,
     GATE: tl.constexpr,
-    POOL: tl.constexpr,
+    STATES: tl.constexpr,
     INNER: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -58,7 +58,7 @@ def step(
         return
     keys, values = tl.arange(0, KEYS)[:, None], tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     is_key, is_value = keys < KEY_SIZE, values < VALUE_SIZE
-    places = pool + slot * POOL[0] + _cell(POOL, INNER) + keys * VALUE_SIZE + values[None, :]
+    places = states + slot * STATES[0] + _cell(STATES, INNER) + keys * VALUE_SIZE + values[None, :]
     state = tl.load(places, is_key & is_value[None, :], other=0.0)
     for token in range(first, end):
         query = tl.load(q + token * Q[0] + _cell(Q, INNER) + keys * Q[3], is_key, other=0.0)
@@ -101,7 +101,7 @@ def scan(
     v: tl.tensor,
     log_gate: tl.tensor,
     scale: float,
-    pool: tl.tensor,
+    states: tl.tensor,
     starts: tl.tensor,
     slots: tl.tensor,
     y: tl.tensor,
@@ -110,7 +110,7 @@ def scan(
     K: tl.constexpr,
     V: tl.constexpr,
     GATE: tl.constexpr,
-    POOL: tl.constexpr,
+    STATES: tl.constexpr,
     INNER: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -131,7 +131,7 @@ def scan(
     for sequence in range(tl.program_id(2), sequences, tl.num_programs(2)):
         first, end = span(starts, sequence)
         if end - first > LONGER_THAN:
-            places = pool + tl.load(slots + sequence) * POOL[0] + _cell(POOL, INNER)
+            places = states + tl.load(slots + sequence) * STATES[0] + _cell(STATES, INNER)
             places += keys[:, None] * VALUE_SIZE + values
             bands = ()
             for top in tl.static_range(0, KEY_SIZE, BAND):

@@ -94,8 +94,8 @@ def discretize(
     STEP_STRIDE: tl.constexpr,
     bias: tl.tensor,
     rate: tl.tensor,
-    least: float,
-    most: float,
+    min_step: float,
+    max_step: float,
     HEADS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
@@ -105,7 +105,7 @@ def discretize(
     is_gate = channels >= WIDTH - HEADS
     heads = tl.where(is_gate, channels - (WIDTH - HEADS), channels // (WIDTH // HEADS - 1))
     steps = softplus(tl.load(step + row * STEP_STRIDE + heads) + tl.load(bias + heads))
-    steps = tl.minimum(tl.maximum(steps, least), most)
+    steps = tl.minimum(tl.maximum(steps, min_step), max_step)
     factors = tl.where(
         is_gate, -tl.load(rate + heads), tl.load(x + row * STRIDE + channels, ~is_gate)
     )

@@ -11,25 +11,29 @@ _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 @triton.jit
 def _kept(
-    weights: tl.tensor, block: tl.tensor, least: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    weights: tl.tensor,
+    block: tl.tensor,
+    threshold: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     weight = tl.load(weights + tokens, tokens < VOCAB, other=0.0)
-    return tl.where(weight >= least, weight, 0.0)
+    return tl.where(weight >= threshold, weight, 0.0)
 
 
 @triton.jit
 def _measure(
     weights: tl.tensor,
-    least: tl.tensor,
+    threshold: tl.tensor,
     BY_COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The number, or the sum, of the weights that reach `least`."""
+    """The number, or the sum, of the weights that reach `threshold`."""
     totals = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.cdiv(VOCAB, BLOCK)):
-        weight = _kept(weights, block, least, VOCAB, BLOCK)
+        weight = _kept(weights, block, threshold, VOCAB, BLOCK)
         totals += (weight > 0).to(tl.float32) if BY_COUNT else weight
     return tl.sum(totals)
 
@@ -37,14 +41,14 @@ def _measure(
 @triton.jit
 def _raise_bar(
     weights: tl.tensor,
-    least: tl.tensor,
+    threshold: tl.tensor,
     target: tl.tensor,
     BY_COUNT: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The highest bar that leaves a measure of `target`. Positive floats sort as their bits do."""
-    low, high = least.to(tl.int32, bitcast=True), tl.full((), _BITS_OF_ONE, tl.int32)
+    low, high = threshold.to(tl.int32, bitcast=True), tl.full((), _BITS_OF_ONE, tl.int32)
     while low < high:
         middle = (low + high + 1) // 2
         bar = middle.to(tl.float32, bitcast=True)
@@ -69,7 +73,7 @@ def _locate(masses: tl.tensor, target: tl.tensor) -> tl.tensor:
 @triton.jit
 def _draw(
     weights: tl.tensor,
-    least: tl.tensor,
+    threshold: tl.tensor,
     draw: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,10 +82,10 @@ def _draw(
     """Find the block, then the token."""
     masses = tl.zeros((BLOCKS,), tl.float32)
     for block in range(tl.cdiv(VOCAB, BLOCK)):
-        mass = tl.sum(_kept(weights, block, least, VOCAB, BLOCK))
+        mass = tl.sum(_kept(weights, block, threshold, VOCAB, BLOCK))
         masses = tl.where(tl.arange(0, BLOCKS) == block, mass, masses)
     found, remaining = _locate(masses, draw * tl.sum(masses))
-    place, _ = _locate(_kept(weights, found, least, VOCAB, BLOCK), remaining)
+    place, _ = _locate(_kept(weights, found, threshold, VOCAB, BLOCK), remaining)
     return found * BLOCK + place
 
 
@@ -149,15 +153,15 @@ def sample(
             tl.debug_barrier()
             tl.store(weights + tokens, tl.exp((score - best) * (1 / heat)), tokens < VOCAB)
         tl.debug_barrier()
-        least, most_tokens = tl.zeros((), tl.float32), tl.load(top_k + slot)
-        if (most_tokens > 0) & (most_tokens < VOCAB):
-            least = _raise_bar(weights, least, most_tokens.to(tl.float32), True, VOCAB, BLOCK)
-        most_mass = tl.load(top_p + slot)
-        if most_mass < 1:
-            target = most_mass * _measure(weights, least, False, VOCAB, BLOCK)
-            least = _raise_bar(weights, least, target, False, VOCAB, BLOCK)
-        least = tl.maximum(least, tl.load(min_p + slot))
-        token = _draw(weights, least, draw, VOCAB, BLOCK, BLOCKS)
+        threshold, max_kept = tl.zeros((), tl.float32), tl.load(top_k + slot)
+        if (max_kept > 0) & (max_kept < VOCAB):
+            threshold = _raise_bar(weights, threshold, max_kept.to(tl.float32), True, VOCAB, BLOCK)
+        max_mass = tl.load(top_p + slot)
+        if max_mass < 1:
+            target = max_mass * _measure(weights, threshold, False, VOCAB, BLOCK)
+            threshold = _raise_bar(weights, threshold, target, False, VOCAB, BLOCK)
+        threshold = tl.maximum(threshold, tl.load(min_p + slot))
+        token = _draw(weights, threshold, draw, VOCAB, BLOCK, BLOCKS)
 
     tl.store(chosen + row, token)
     tl.atomic_add(counts + slot * VOCAB + token, 1, sem="relaxed")

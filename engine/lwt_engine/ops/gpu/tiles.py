@@ -11,7 +11,7 @@ from lwt_engine.ops.gpu.program import Bucket
 
 # Smaller tiles are used until a product has this many programs to keep a GPU busy with.
 _ENOUGH_PROGRAMS = 96
-_WEIGHTS_OF_A_WARP = 2048
+_WEIGHTS_PER_WARP = 2048
 _LONGEST_GRID_AXIS = 65535
 
 
@@ -39,10 +39,10 @@ def choose_tile(bucket: Bucket, weight: Tensor, active: int = 1) -> Tile:
     *stack, outputs, inputs = weight.shape
     if bucket.is_exact:
         depth = next_power_of_2(inputs)
-        columns = min(cdiv(_WEIGHTS_OF_A_WARP, depth), next_power_of_2(outputs))
+        columns = min(cdiv(_WEIGHTS_PER_WARP, depth), next_power_of_2(outputs))
         columns = max(columns, next_power_of_2(cdiv(outputs, _LONGEST_GRID_AXIS)))
         # One warp sums with no barrier and no shared memory.
-        return Tile(1, columns, depth, min(cdiv(depth, _WEIGHTS_OF_A_WARP), 8))
+        return Tile(1, columns, depth, min(cdiv(depth, _WEIGHTS_PER_WARP), 8))
     if weight.dtype == torch.float32:
         return _SHALLOW
     groups = math.prod(stack)

@@ -23,7 +23,7 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, Usage
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
-from lwt_server.pipeline.responses import ID_PREFIX, Asked, Responses
+from lwt_server.pipeline.responses import ID_PREFIX, Responses, StoredRequest
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ResponseBody
 from lwt_server.sessions.sessions import Sessions
@@ -138,7 +138,7 @@ def error_fields(error: ApiError) -> Json:
     return {"code": error.code, "message": str(error), "param": error.param, **error.envelope()}
 
 
-def _begun(reply_id: str, created: int, asked: Asked) -> Json:
+def _begun(reply_id: str, created: int, asked: StoredRequest) -> Json:
     return asked.repeated | {
         "id": ID_PREFIX + reply_id,
         "object": "response",

@@ -74,8 +74,8 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     async def import_session(
         owner: Owner, request: Request, id: SessionId | None = None, model: str | None = None
     ) -> Json:
-        most_bytes = export_format.most_bytes(served.config for served in catalog.models.values())
-        data = await Request(request.scope, limited(request, most_bytes)).body()
+        max_bytes = export_format.max_bytes(served.config for served in catalog.models.values())
+        data = await Request(request.scope, limited(request, max_bytes)).body()
         export = await offload(lambda: export_format.Export.decode(data), len(data))
         return _describe(await sessions.import_(owner, id, model, export))
 

@@ -27,7 +27,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         report = {
             "status": engine.status,
             "device": loaded and loaded.device,
-            "path": loaded and loaded.path,
+            "path": loaded and loaded.compute_path,
             "fallbacks": engine.launcher.fallbacks,
             "slots": loaded and dict(zip(catalog.models, loaded.slots, strict=True)),
             "running": engine.running,

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Response
 from lwt_server.api.choices import Json
 from lwt_server.api.transport import JsonRoute, json_reply
 from lwt_server.catalog.catalog import Catalog
-from lwt_server.limits import MOST_PROMPT_TOKENS, check_window
+from lwt_server.limits import MAX_PROMPT_TOKENS, check_window
 from lwt_server.offload import offload
 from lwt_server.pipeline.jobs import check_ids
 from lwt_server.schema import replies
@@ -24,8 +24,8 @@ def router(catalog: Catalog) -> APIRouter:
             opening = vocabulary.opening if body.add_special_tokens else []
             tokens = opening + vocabulary.encode(body.prompt, special_tokens=True)
             check_window(len(tokens), window)
-            most = window or MOST_PROMPT_TOKENS
-            return json_reply({"tokens": tokens, "count": len(tokens), "max_model_len": most})
+            limit = window or MAX_PROMPT_TOKENS
+            return json_reply({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
         return await offload(work, len(body.prompt))
 

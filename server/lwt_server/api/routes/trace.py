@@ -6,7 +6,7 @@ from lwt_server.api.transport import JsonRoute, json_reply, unless_gone
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.offload import offload
-from lwt_server.pipeline.trace import Reading, tokens_to_trace
+from lwt_server.pipeline.trace import TraceRun, tokens_to_trace
 from lwt_server.schema import replies
 from lwt_server.schema.trace import TraceBody
 
@@ -19,8 +19,8 @@ def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
         model, size = catalog.find(body.model), len(body.prompt)
         with engine.admitting(size):
             tokens = await offload(lambda: tokens_to_trace(body.prompt, model), size)
-        reading = await unless_gone(request, Reading.of(tokens, model, engine))
+        run = await unless_gone(request, TraceRun.of(tokens, model, engine))
         numbers = len(tokens) * model.config.layers * max(1, model.config.timescales)
-        return await offload(lambda: json_reply(reading.report()), numbers)
+        return await offload(lambda: json_reply(run.report()), numbers)
 
     return routes
