@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lwt_engine.models.cache import Cache
 from lwt_engine.models.lwt import LWT
 from lwt_engine.ops.interface import Batch, Experts
 from lwt_engine.ops.reference import ReferenceOps
@@ -33,7 +34,9 @@ class TrainingOps(ReferenceOps):
         scale: float,
         states: Tensor,
         batch: Batch,
+        beta: Tensor | None = None,
     ) -> Tensor:
+        assert beta is None, "Only LWT is trained."
         log_gate = log_gate.index_fill(0, batch.starts[:-1], FORGET)
         return _recurrence(q * scale, k, v, log_gate, states[0])[0]
 
@@ -54,7 +57,7 @@ def losses(
     states = torch.zeros(1, *config.state_shape)
     batch = Batch(examples.starts, torch.zeros_like(examples.starts[1:]))
     predicted = examples.targets != NO_LOSS
-    hidden = model.forward(examples.tokens, batch, states)[predicted]
+    hidden = model.forward(examples.tokens, batch, Cache(states))[predicted]
     entropies = _cross_entropy(model.logits(hidden), examples.targets[predicted])
     return entropies, torch.stack(ops.imbalances).mean()
 

@@ -14,6 +14,7 @@ from lwt_engine.diagnostics.calls import Rows, Weight, call_op
 from lwt_engine.diagnostics.near_ties import CautiousOps, largest_error
 from lwt_engine.diagnostics.untrained import untrained_weights
 from lwt_engine.messages import Sampling
+from lwt_engine.models.cache import Cache
 from lwt_engine.models.families import FAMILIES
 from lwt_engine.ops.interface import CPU, Batch, Experts, Ops, SamplerState
 from lwt_engine.ops.reference import ReferenceOps
@@ -100,7 +101,7 @@ def _cases(config: ModelConfig, weights: dict[str, Tensor], rows: int) -> Iterat
     spy = _Spy()
     model = FAMILIES[config.model_type](config, weights.__getitem__, cast(Ops[Any], spy))
     tokens = torch.randint(config.vocab_size, (starts[-1],))
-    hidden = model.forward(tokens, batch, torch.randn(sequences, *config.state_shape))
+    hidden = model.forward(tokens, batch, Cache(torch.randn(sequences, *config.state_shape)))
     logits = model.logits(spy.take_rows(hidden, batch.starts[1:] - 1))
 
     sampler = Sampler(sequences, config.vocab_size, CPU)

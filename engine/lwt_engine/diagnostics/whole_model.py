@@ -17,6 +17,7 @@ from lwt_engine.engine import Engine
 from lwt_engine.errors import MismatchError
 from lwt_engine.messages import Request, Sampling, Score, Update
 from lwt_engine.models.base import AnyModel
+from lwt_engine.models.cache import Cache
 from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.gpu.program import bucket_sizes
 from lwt_engine.ops.interface import CPU, Batch
@@ -145,7 +146,9 @@ def _reference_logprobs(texts: list[tuple[int, ...]], model: AnyModel) -> list[l
         lengths = [len(text) - 1 for text in group]
         starts, slots = torch.tensor([0, *accumulate(lengths)]), torch.arange(len(group))
         batch = Batch(starts, slots, positions=torch.cat([torch.arange(n) for n in lengths]))
-        hidden = model.forward(tokens, batch, torch.zeros(len(group), *model.config.state_shape))
+        hidden = model.forward(
+            tokens, batch, Cache(torch.zeros(len(group), *model.config.state_shape))
+        )
         following = torch.tensor([[token] for text in group for token in text[1:]])
         logprobs = model.logits(hidden).log_softmax(1).gather(1, following)
         results += [part.tolist() for part in logprobs.flatten().split_with_sizes(lengths)]

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from lwt_engine.models.cache import Cache
 from lwt_engine.ops.interface import Batch, Matrix, Norm, Ops
 from lwt_engine.shared.configs.base import ModelConfig
 
@@ -39,8 +40,8 @@ class Model(ABC, Generic[Config, Matrix]):
     def _load(self, load: "Loader[Matrix]") -> None: ...
 
     @abstractmethod
-    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
-        """Read packed tokens into `states` [slots, *state_shape]; return the hidden rows."""
+    def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Read the batch's tokens into the cache; return the hidden rows."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.linear(hidden, self.head, self.final_norm)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
+from lwt_engine.models.cache import Cache
 from lwt_engine.ops.interface import Batch, Experts, Matrix, Norm
 from lwt_engine.shared.configs.lwt import LWTConfig
 
@@ -83,11 +84,11 @@ class LWT(Model[LWTConfig, Matrix]):
         gain = load.constant(size**-0.5, 2 * config.heads * size)
         self._to_unit_length = Norm(gain, _MIN_SQUARED_LENGTH / size)
 
-    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         ops = self.ops
         _, banks, heads, size, _ = self.config.state_shape
         x = ops.embed(tokens, self.head)
-        for layer, layer_states in zip(self.layers, states.unbind(1), strict=True):
+        for layer, layer_states in zip(self.layers, cache.states.unbind(1), strict=True):
             projected = ops.linear(x, layer.q_k_v_gate, layer.mix_norm, gate_bias=layer.gate_bias)
             q_k, v, log_gate = projected.tensor_split([2 * heads * size, 3 * heads * size], dim=1)
             q, k, v = (p.view(-1, 1, heads, size) for p in (*self._map(q_k).chunk(2, dim=1), v))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
+from lwt_engine.models.cache import Cache
 from lwt_engine.ops.interface import Batch, Matrix, Norm, TimeSteps
 from lwt_engine.shared.configs.mamba2 import Mamba2Config
 
@@ -98,19 +99,19 @@ class Mamba2(Model[Mamba2Config, Matrix]):
         self.layers = [layer(_LAYER.format(index)) for index in range(config.layers)]
         self.final_norm = load.norm(_FINAL_NORM, eps)
 
-    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         ops, config = self.ops, self.config
         inner, groups, key_size = config.inner_dim, config.groups, config.state_size
         grid = groups, config.heads // groups
         x = ops.embed(tokens, self.embedding)
-        for layer, state in zip(self.layers, states.unbind(1), strict=True):
+        for layer, state in zip(self.layers, cache.states.unbind(1), strict=True):
             recurrent, recent = state.tensor_split([inner * key_size], dim=1)
             recurrent = recurrent.view(-1, *grid, key_size, config.head_dim)
             recent = recent.view(-1, config.conv_kernel - 1, config.conv_dim)
 
             projected = self._biased(ops.linear(x, layer.in_proj, layer.norm), layer.in_bias)
             z, mixed, step = projected.tensor_split([inner, inner + config.conv_dim], dim=1)
-            mixed = ops.convolve(mixed, layer.taps, layer.conv_bias, recent, batch)
+            mixed = ops.convolve(mixed, layer.taps, layer.conv_bias, recent, batch, "silu")
             u, k, q = mixed.tensor_split([inner, inner + groups * key_size], dim=1)
             v, log_gate = ops.discretize(u, step, layer.steps).tensor_split([inner], dim=1)
             q, k = (part.view(-1, groups, 1, key_size) for part in (q, k))

@@ -1,4 +1,4 @@
-"""microgpt, Andrej Karpathy's character model. Its key/value cache is its state."""
+"""microgpt, Andrej Karpathy's character model."""
 
 from dataclasses import dataclass
 from typing import Generic
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lwt_engine.models.base import Loader, Model, Shapes, in_each_layer
+from lwt_engine.models.cache import Cache
 from lwt_engine.ops.interface import Batch, Matrix, Norm
 from lwt_engine.shared.configs.microgpt import MicroGPTConfig
 
@@ -47,14 +48,16 @@ class MicroGPT(Model[MicroGPTConfig, Matrix]):
         self.head = load.matrix("lm_head")
         self.norm = Norm(load.constant(1, self.config.dim), _NORM_EPS)
 
-    def forward(self, tokens: Tensor, batch: Batch, states: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         ops = self.ops
         assert batch.positions is not None
         place = ops.embed(batch.positions[: len(tokens)], self.positions)
         x = ops.add_up(place, 1, residual=ops.embed(tokens, self.embedding))
         x = ops.normalize(x, self.norm, self.config.dim)
-        for layer, cache in zip(self.layers, states.unbind(1), strict=True):
-            y = ops.attend(ops.linear(x, layer.q_k_v, self.norm), cache, batch)
+        scale = (self.config.dim // self.config.heads) ** -0.5
+        for index, layer in enumerate(self.layers):
+            q, k, v = ops.linear(x, layer.q_k_v, self.norm).chunk(3, dim=1)
+            y = ops.attention(q, k, v, scale, cache.pages(index), batch)
             x = ops.linear(y, layer.out, residual=x)
             y = ops.activate(ops.linear(x, layer.up, self.norm), "relu")
             x = ops.linear(y, layer.down, residual=x)

@@ -15,7 +15,7 @@ NOT_FINITE = -1
 Matrix = TypeVar("Matrix")
 """A weight matrix, or a stack of them, in a back end's own layout."""
 
-Activation = Literal["silu", "elu+1", "relu"]
+Activation = Literal["silu", "elu+1", "relu", "relu2", "sigmoid"]
 
 Stage = Callable[[int], None]
 """Calls ops on the given number of leading rows of buffers that never move."""
@@ -66,6 +66,22 @@ class Batch:
     """A promise that no sequence has more."""
     positions: Tensor | None = None
     """For each row, how many tokens its state has read before it."""
+    page_table: Tensor | None = None
+    """[slots, max pages], int32: the pages that hold each slot's keys and values, in order."""
+
+
+@dataclass(frozen=True)
+class KVPages:
+    """One attention layer's part of every page, in float16 or float32.
+
+    A page holds a power of two of tokens, at least 16. Only the first axis is strided. Places
+    that a sequence has not written hold anything, NaN and other owners' keys included.
+    """
+
+    keys: Tensor
+    """[pages, heads, head_dim, page_size]: tokens come last, so that scores vectorize over them."""
+    values: Tensor
+    """[pages, heads, page_size, head_dim]"""
 
 
 def grid_strides(x: Tensor) -> tuple[int, ...]:
@@ -130,27 +146,56 @@ class Ops(Protocol[Matrix]):
 
     def activate(self, x: Tensor, function: Activation) -> Tensor: ...
 
+    def multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        function: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`residual + a · function(b)`, where `b` has `a`'s shape or is one row for all tokens."""
+
     def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
         """`residual` plus the sum of the equal parts that each row is cut into."""
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+        function: Activation | None = None,
     ) -> Tensor:
-        """SiLU of a causal convolution of each channel. `taps` is [width, channels], oldest first.
+        """`function` of a causal convolution of each channel. `taps` is [width, channels], oldest
+        first.
 
         `states` is [slots, width - 1, channels], and is left with each sequence's last inputs.
         """
 
-    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
-        """Each head's part of `x` times its step, followed by the log gates, `-rate · step`."""
+    def discretize(self, x: Tensor | None, step: Tensor, steps: TimeSteps) -> Tensor:
+        """Each head's part of `x`, if any, times its step; then the log gates, `-rate · step`."""
 
     def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
         """`(y + skip · x) · SiLU(z)`, where `skip` has a number for each head. `y` is dense."""
 
-    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        """Causal softmax attention. Keys and values go into `states` at their rows' positions.
+    def rotate(
+        self, x: Tensor, positions: Tensor, inverse_frequencies: Tensor, head_dim: int
+    ) -> Tensor:
+        """RoPE. With n frequencies, each head's channels i and i + n turn by the float32 angle
+        `position · inverse_frequencies[i]`, and those from 2n on stay.
 
-        `states` is [slots, 2, window, heads, size], and `q_k_v` is dense.
+        `positions` may have more rows than `x`.
+        """
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, pages: KVPages, batch: Batch
+    ) -> Tensor:
+        """Write `k` and `v` to the pages at their rows' positions, then attend causally.
+
+        Rows are [heads · head_dim], and consecutive query heads share a key head. Keys and values
+        are read back from the pages, so results do not depend on how a text is cut into steps.
+        In float16 they saturate at its largest number.
         """
 
     def recurrence(
@@ -162,6 +207,7 @@ class Ops(Protocol[Matrix]):
         scale: float,
         states: Tensor,
         batch: Batch,
+        beta: Tensor | None = None,
     ) -> Tensor:
         """For each token, `S = exp(log_gate) · S + kᵀv` in place, then `y = scale · q · S`.
 
@@ -169,6 +215,9 @@ class Ops(Protocol[Matrix]):
         `log_gate` broadcast to [tokens, A, B, K], and `v` to [tokens, A, B, V], so an axis of
         size 1 is shared by that group of states or, in the gate, by all key channels.
         Returns `y` unmerged, as [tokens, A, B, V].
+
+        With `beta` [tokens, A, B, 1] the update is the delta rule: after the decay,
+        `S += kᵀ · beta · (v - k · S)`.
         """
 
     def experts(self, x: Tensor, experts: Experts[Matrix], norm: Norm) -> Tensor:

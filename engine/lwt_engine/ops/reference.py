@@ -13,6 +13,7 @@ from lwt_engine.ops.interface import (
     Activation,
     Batch,
     Experts,
+    KVPages,
     Norm,
     SamplerState,
     Stage,
@@ -24,6 +25,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "elu+1": lambda x: functional.elu(x) + 1,
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -74,39 +77,77 @@ class ReferenceOps:
     def activate(self, x: Tensor, function: Activation) -> Tensor:
         return _ACTIVATIONS[function](x)
 
+    def multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        function: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        product = a * (self.activate(b, function) if function else b)
+        return product if residual is None else residual + product
+
     def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
         total = x.view(len(x), parts, -1).sum(1)
         return total if residual is None else residual + total
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+        function: Activation | None = None,
     ) -> Tensor:
         y = x.new_empty(x.shape)
         for slot, start, end in _sequences(batch):
             inputs = torch.cat([states[slot], x[start:end]])
             y[start:end] = (inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)
             states[slot] = inputs[end - start :]
-        return functional.silu(y + bias)
+        return self.activate(y + bias, function) if function else y + bias
 
-    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+    def discretize(self, x: Tensor | None, step: Tensor, steps: TimeSteps) -> Tensor:
         step = functional.softplus(step + steps.bias).clamp(steps.min_step, steps.max_step)
+        if x is None:
+            return -steps.rate * step
         scaled = x.view(*step.shape, -1) * step[..., None]
         return torch.cat([scaled.flatten(1), -steps.rate * step], dim=1)
 
     def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
         return (y + skip.repeat_interleave(x.shape[1] // len(skip)) * x) * functional.silu(z)
 
-    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    def rotate(
+        self, x: Tensor, positions: Tensor, inverse_frequencies: Tensor, head_dim: int
+    ) -> Tensor:
+        pairs = len(inverse_frequencies)
+        angles = positions[: len(x), None, None].float() * inverse_frequencies
+        cos, sin = angles.cos(), angles.sin()
+        first, second, rest = x.view(len(x), -1, head_dim).tensor_split([pairs, 2 * pairs], dim=2)
+        turned = first * cos - second * sin, second * cos + first * sin
+        return torch.cat([*turned, rest], dim=2).flatten(1)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, pages: KVPages, batch: Batch
+    ) -> Tensor:
         assert batch.positions is not None
-        heads, size = states.shape[3:]
-        q_k_v, positions = q_k_v.view(-1, 3, heads, size), batch.positions.tolist()
-        y = q_k_v.new_empty(len(q_k_v), heads, size)
+        assert batch.page_table is not None
+        _, heads, page_size, head_dim = pages.values.shape
+        q, largest = q.view(len(q), heads, -1, head_dim), torch.finfo(pages.values.dtype).max
+        y = q.new_empty(q.shape)
         for slot, start, end in _sequences(batch):
-            for t in range(start, end):
-                states[slot, :, positions[t]] = q_k_v[t, 1:]
-                keys, values = states[slot, :, : positions[t] + 1]
-                weights = ((keys * q_k_v[t, 0]).sum(-1) / size**0.5).softmax(0)
-                y[t] = (weights[..., None] * values).sum(0)
+            positions = batch.positions[start:end]
+            context = torch.arange(int(positions[-1]) + 1, device=self.device)
+            page, place = batch.page_table[slot, context // page_size], context % page_size
+            read = []
+            for stored, new in (pages.keys.mT, k), (pages.values, v):
+                rows = new[start:end].view(-1, heads, head_dim).clamp(-largest, largest)
+                stored[page[positions], :, place[positions]] = rows.to(stored.dtype)
+                read.append(stored[page, :, place].float())
+            keys, values = read
+            scores = scale * torch.einsum("thgd,chd->hgtc", q[start:end], keys)
+            weights = scores.masked_fill(context > positions[:, None], -torch.inf).softmax(-1)
+            y[start:end] = torch.einsum("hgtc,chd->thgd", weights, values)
         return y.flatten(1)
 
     def recurrence(
@@ -118,13 +159,16 @@ class ReferenceOps:
         scale: float,
         states: Tensor,
         batch: Batch,
+        beta: Tensor | None = None,
     ) -> Tensor:
         y = q.new_empty(len(q), *states.shape[1:3], states.shape[4])
         gate = log_gate.exp()
         for slot, start, end in _sequences(batch):
             for t in range(start, end):
-                state = states[slot]
-                state.mul_(gate[t, ..., None]).addcmul_(k[t, ..., None], v[t, ..., None, :])
+                state, value = states[slot].mul_(gate[t, ..., None]), v[t]
+                if beta is not None:
+                    value = beta[t] * (value - (k[t, ..., None, :] @ state).squeeze(-2))
+                state.addcmul_(k[t, ..., None], value[..., None, :])
                 y[t] = (q[t, ..., None, :] @ state).squeeze(-2)
         return y * scale
 

@@ -16,6 +16,8 @@ PATHS: dict[Device, tuple[ComputePath, ...]] = {
 }
 """Tried in this order, until one gives the reference's results."""
 
+PAGE_SIZE = 64
+"""Tokens in a page of keys and values. Stores hold pages, so it must stay as it is."""
 MAX_SLOTS = 1024
 DEFAULT_POOL_BYTES = 2 << 30
 

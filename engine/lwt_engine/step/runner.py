@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lwt_engine.messages import Sampling
 from lwt_engine.models.base import AnyModel
+from lwt_engine.models.cache import Cache
 from lwt_engine.ops.interface import Batch
 from lwt_engine.step.inputs import StepInputs
 from lwt_engine.step.sampler import Sampler
@@ -119,7 +120,7 @@ class Runner:
     def _forward(self, rows: int, is_decode: bool) -> Tensor:
         inputs = self._inputs
         batch = Batch(inputs.starts, inputs.slots, is_decode, inputs.positions)
-        return self._model.forward(inputs.tokens[:rows], batch, self.states)
+        return self._model.forward(inputs.tokens[:rows], batch, Cache(self.states))
 
     def _sample(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits, rows = self._model.logits(hidden), len(hidden)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lwt_engine.models.base import Loader
+from lwt_engine.models.cache import Cache
 from lwt_engine.models.lwt import LWT
 from lwt_engine.ops.interface import Batch, Ops
 from lwt_server.importing.folding import Checkpoint
@@ -39,7 +40,7 @@ class Scorer:
 
         def forward(rows: int) -> None:
             nonlocal logits
-            logits = model.logits(model.forward(tokens[:rows], Batch(starts, slots), states))
+            logits = model.logits(model.forward(tokens[:rows], Batch(starts, slots), Cache(states)))
 
         run = self._ops.prepare((forward, limit))
         for passage in passages:

@@ -20,6 +20,20 @@ class SamplingDefaults(Struct, frozen=True, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.15
 
 
+class KVSpec(Struct, frozen=True):
+    """The keys and values that a model's attention layers keep for each token."""
+
+    layers: int
+    heads: int
+    head_dim: int
+    dtype: Literal["float16", "float32"] = "float16"
+
+    @property
+    def bytes_per_token(self) -> int:
+        itemsize = {"float16": 2, "float32": 4}[self.dtype]
+        return self.layers * 2 * self.heads * self.head_dim * itemsize
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     """All that is known of a model outside its own family's module."""
 
@@ -39,6 +53,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def state_shape(self) -> tuple[int, ...]:
         """Of one sequence's float32 state. Exports hold it."""
         raise NotImplementedError
+
+    @property
+    def kv(self) -> KVSpec | None:
+        """None without attention. A model that has it also has a `max_context`."""
+        return None
 
     @property
     def max_context(self) -> int | None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lwt_engine.shared.configs.base import ModelConfig, Size
+from lwt_engine.shared.configs.base import KVSpec, ModelConfig, Size
 
 
 class MicroGPTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -19,9 +19,12 @@ class MicroGPTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fiel
             raise ValueError(f"a width of {self.dim} does not divide into {self.heads} heads")
 
     @property
-    def state_shape(self) -> tuple[int, int, int, int, int]:
-        """Each layer's keys and values."""
-        return self.layers, 2, self.window, self.heads, self.dim // self.heads
+    def state_shape(self) -> tuple[int]:
+        return (0,)
+
+    @property
+    def kv(self) -> KVSpec:
+        return KVSpec(self.layers, self.heads, self.dim // self.heads, "float32")
 
     @property
     def max_context(self) -> int:
