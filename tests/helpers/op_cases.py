@@ -1,12 +1,15 @@
 """Inputs for the ops, and their comparison with plain torch."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from lwt_engine.diagnostics.calls import Weight, call_op
+from lwt_engine.diagnostics.calls import Rows, Weight, call_op
 from lwt_engine.ops.arena import Arena
+from lwt_engine.ops.interface import Batch
 from lwt_engine.ops.reference import ReferenceOps
 
 sizes = st.sampled_from([1, 7, 16, 63, 64, 65, 130])
@@ -42,3 +45,14 @@ def noise(*shape, seed=0):
 
 def matrix(*shape, seed=1):
     return Weight((noise(*shape, seed=seed) / shape[-1] ** 0.5).half())
+
+
+def strided(rows, width, spread=1, seed=0):
+    return Rows((spread * noise(rows + SPARE, width + 5, seed=seed))[:, 2 : 2 + width])
+
+
+def packed(lengths, positions=None, page_table=None):
+    """Slots count down. The last sequence is empty, and slot 0 is its."""
+    starts = torch.tensor([0, *accumulate(lengths), sum(lengths)])
+    slots = torch.arange(len(lengths), -1, -1)
+    return Batch(starts, slots, max(lengths) == 1, positions, page_table)

@@ -1,7 +1,6 @@
 """The kernels between the products, each against its definition in plain torch."""
 
 import math
-from itertools import accumulate
 from typing import get_args
 
 import pytest
@@ -11,8 +10,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lwt_engine.diagnostics.calls import Rows, call_op
-from lwt_engine.ops.interface import Activation, Batch, Norm, TimeSteps
-from tests.helpers.op_cases import SPARE, assert_matches, noise, sizes
+from lwt_engine.ops.interface import Activation, Norm, TimeSteps
+from tests.helpers.op_cases import SPARE, assert_matches, noise, packed, sizes, strided
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 
@@ -20,16 +19,6 @@ few = settings(max_examples=15)
 row_counts = st.sampled_from([1, 3, 9])
 group_counts = st.sampled_from([1, 2, 9])
 lengths = st.lists(st.sampled_from([1, 1, 2, 3, 5, 40]), min_size=1, max_size=4)
-
-
-def strided(rows, width, spread=1, seed=0):
-    return Rows(spread * noise(rows + SPARE, width + 5, seed=seed)[:, 2 : 2 + width])
-
-
-def packed(lengths, positions=None):
-    """The last sequence is empty, and slot 0 is its."""
-    starts = torch.tensor([0, *accumulate(lengths), sum(lengths)])
-    return Batch(starts, torch.arange(len(lengths), -1, -1), max(lengths) == 1, positions)
 
 
 @few
@@ -43,6 +32,39 @@ def test_normalize(kernels, rows, groups, size):
 @pytest.mark.parametrize(("rows", "width", "spread"), [(1, 7, 1), (9, 600, 3), (2, 64, 500)])
 def test_activate(kernels, function, rows, width, spread):
     assert_matches(kernels, "activate", rows, strided(rows, width, spread), function)
+
+
+@pytest.mark.parametrize("function", [None, *get_args(Activation)])
+@pytest.mark.parametrize(("rows", "width", "spread"), [(1, 7, 1), (9, 600, 3), (2, 64, 500)])
+def test_multiply(kernels, function, rows, width, spread):
+    a, b = strided(rows, width), strided(rows, width, spread, seed=1)
+    residual = Rows(noise(rows + SPARE, width)) if rows > 1 else None
+    assert_matches(kernels, "multiply", rows, a, b, function, residual)
+
+
+@pytest.mark.parametrize("shape", [(70,), (1, 70)])
+def test_multiply_by_one_row_for_all_tokens(kernels, shape):
+    residual = Rows(noise(9 + SPARE, 70))
+    assert_matches(kernels, "multiply", 9, strided(9, 70), noise(*shape), None, residual)
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "head_dim", "pairs"),
+    [
+        (1, 1, 2, 1),
+        (9, 3, 24, 12),
+        (3, 2, 80, 5),
+        (9, 9, 64, 32),
+        (3, 2, 256, 32),
+        (2, 1, 320, 150),
+    ],
+)
+@pytest.mark.parametrize("last_position", [9, 262_143])
+def test_rotate(kernels, rows, heads, head_dim, pairs, last_position):
+    positions = torch.linspace(last_position, 0, rows + 2 * SPARE).long()
+    frequencies = 1e5 ** -(torch.arange(pairs) / pairs)
+    x = strided(rows, heads * head_dim)
+    assert_matches(kernels, "rotate", rows, x, positions, frequencies, head_dim)
 
 
 @few
@@ -60,6 +82,12 @@ def test_discretize(kernels, rows, heads, size, limits):
     assert_matches(kernels, "discretize", rows, *inputs, steps)
 
 
+@pytest.mark.parametrize(("rows", "heads"), [(1, 1), (9, 48)])
+def test_discretize_with_no_input_gives_the_log_gates(kernels, rows, heads):
+    steps = TimeSteps(noise(heads), noise(heads, seed=1).exp(), 0, math.inf)
+    assert_matches(kernels, "discretize", rows, None, strided(rows, heads, spread=8), steps)
+
+
 def test_a_short_time_step_keeps_its_digits(kernels):
     step, steps = torch.linspace(-30, 0, 16)[None], TimeSteps(torch.zeros(16), torch.ones(16), 0, 9)
     result, _ = call_op(kernels, "discretize", 1, Rows(torch.ones(1, 16)), Rows(step), steps)
@@ -74,21 +102,15 @@ def test_gate(kernels, rows, heads, size):
 
 
 @few
-@given(lengths, st.sampled_from([2, 4, 6]), st.sampled_from([1, 65, 530]))
-def test_convolve(kernels, lengths, width, channels):
+@given(
+    lengths,
+    st.sampled_from([2, 3, 4, 6]),
+    st.sampled_from([1, 65, 530]),
+    st.sampled_from(["silu", None]),
+)
+def test_convolve(kernels, lengths, width, channels, function):
     rows, start = sum(lengths), noise(len(lengths) + 2, 2, width - 1, channels)
     inputs = strided(rows, channels), noise(width, channels), noise(channels)
-    ours, theirs = assert_matches(kernels, "convolve", rows, *inputs, start[:, 1], packed(lengths))
-    assert torch.equal(ours[-2].cpu(), theirs[-2])
-
-
-@few
-@given(lengths, st.sampled_from([0, 3]), st.sampled_from([1, 4]), st.sampled_from([1, 4, 9]))
-def test_attend(kernels, lengths, before, heads, size):
-    rows, window = sum(lengths), before + max(lengths)
-    positions = torch.cat([before + torch.arange(length) for length in lengths])
-    start = noise(len(lengths) + 2, 2, 2, window, heads, size)
-    start[:, :, :, before:] = torch.nan
-    q_k_v, batch = Rows(2 * noise(rows + SPARE, 3 * heads * size)), packed(lengths, positions)
-    ours, theirs = assert_matches(kernels, "attend", rows, q_k_v, start[:, 1], batch)
-    assert_close(ours[-2].cpu(), theirs[-2], atol=0, rtol=0, equal_nan=True)
+    rest = start[:, 1], packed(lengths), function
+    ours, theirs = assert_matches(kernels, "convolve", rows, *inputs, *rest)
+    assert torch.equal(ours[-3].cpu(), theirs[-3])
