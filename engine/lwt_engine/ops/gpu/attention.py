@@ -2,8 +2,35 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lwt_engine.ops.gpu.recurrence import span
+from lwt_engine.ops.gpu.indexing import span
+from lwt_engine.ops.gpu.program import RecordedStage
+from lwt_engine.ops.interface import Batch
+
+
+def record_attend(stage: RecordedStage, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    window, heads, size = states.shape[2:]
+    out = stage.arena.empty(len(q_k_v), heads * size)
+    for bucket in stage.buckets:
+        bucket.add(
+            attend,
+            (heads, bucket.max_sequences(batch)),
+            q_k_v=q_k_v,
+            states=states,
+            starts=batch.starts,
+            slots=batch.slots,
+            positions=batch.positions,
+            out=out,
+            scale=size**-0.5,
+            SLOT_STRIDE=states.stride(0),
+            WINDOW=window,
+            DIM=heads * size,
+            SIZE=size,
+            PLACES=triton.next_power_of_2(window),
+            CHANNELS=triton.next_power_of_2(size),
+        )
+    return out
 
 
 @triton.jit

@@ -2,10 +2,42 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lwt_engine.ops.gpu.matmul import tile
-from lwt_engine.ops.gpu.recurrence import span
-from lwt_engine.ops.gpu.rowwise import silu
+from lwt_engine.ops.gpu.activations import silu
+from lwt_engine.ops.gpu.indexing import span, tile
+from lwt_engine.ops.gpu.program import RecordedStage
+from lwt_engine.ops.interface import Batch
+
+_CHANNELS_PER_PROGRAM = 64
+_TOKENS_AT_ONCE = 32
+
+
+def record_convolve(
+    stage: RecordedStage, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+) -> Tensor:
+    out, (width, channels) = stage.arena.empty(*x.shape), taps.shape
+    for bucket in stage.buckets:
+        bucket.add(
+            convolve,
+            (triton.cdiv(channels, _CHANNELS_PER_PROGRAM), bucket.max_sequences(batch)),
+            x=x,
+            taps=taps,
+            bias=bias,
+            states=states,
+            starts=batch.starts,
+            slots=batch.slots,
+            out=out,
+            STRIDE=x.stride(0),
+            SLOT_STRIDE=states.stride(0),
+            WIDTH=width,
+            CHANNELS=channels,
+            KEPT=triton.next_power_of_2(width - 1),
+            ROWS=1 if batch.is_decode else _TOKENS_AT_ONCE,
+            COLUMNS=_CHANNELS_PER_PROGRAM,
+            num_warps=1 if batch.is_decode else 4,
+        )
+    return out
 
 
 @triton.jit

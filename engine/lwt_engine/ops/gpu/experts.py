@@ -6,234 +6,203 @@ take five: `route` queues the pairs by expert, so that a tile shares its weights
 sums them. A pair's place in its queue varies from run to run, but its result does not.
 """
 
-import triton
-import triton.language as tl
+from typing import NamedTuple
 
-from lwt_engine.ops.gpu.matmul import product, tanh, tile
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-_LOWEST = tl.constexpr(-1e30)
-
-
-@triton.jit
-def _rank_experts(
-    rows: tl.tensor,
-    router: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    DIM: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    OVER_ALL: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """[rows, BLOCK]: each expert's rank, or -1 if it is not chosen, and its share."""
-    experts = tl.arange(0, BLOCK)
-    scores, _ = product(rows, router, None, tl.minimum(experts, EXPERTS - 1), gain, eps, DIM, DEPTH)
-    # Even from NaN, the choice must be distinct experts that exist: it becomes addresses.
-    scores = tl.where(scores > _LOWEST, scores, _LOWEST)
-    scores = tl.where(experts[None, :] < EXPERTS, scores, -float("inf"))
-    ranks = tl.full(scores.shape, -1, tl.int32)
-    for rank in tl.static_range(ACTIVE):
-        best = tl.argmax(tl.where(ranks < 0, scores, -float("inf")), 1)
-        ranks = tl.where(experts[None, :] == best[:, None], rank, ranks)
-    shares = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
-    if not OVER_ALL:
-        shares = tl.where(ranks >= 0, shares, 0.0)
-    return ranks, shares / tl.sum(shares, 1, keep_dims=True)
+from lwt_engine.ops.gpu import expert_kernels as kernels
+from lwt_engine.ops.gpu.matmul import MIN_DOT, Matrix
+from lwt_engine.ops.gpu.program import Bucket, RecordedStage
+from lwt_engine.ops.gpu.tiles import SMALL, Tile, choose_tile
+from lwt_engine.ops.interface import Experts, Norm
 
 
-@triton.jit(do_not_specialize=["capacity"])
-def route(
-    x: tl.tensor,
-    router: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    shares: tl.tensor,
-    queues: tl.tensor,
-    lengths: tl.tensor,
-    count: tl.tensor,
-    capacity: int,
-    DIM: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    OVER_ALL: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    row_count = tl.load(count)
-    if tl.program_id(0) * ROWS >= row_count:
-        return
-    rows, live = tile(0, row_count, ROWS)
-    ranks, share = _rank_experts(
-        x + rows * DIM, router, gain, eps, DIM, EXPERTS, ACTIVE, OVER_ALL, BLOCK, DEPTH
+def record_experts(stage: RecordedStage, x: Tensor, experts: Experts[Matrix], norm: Norm) -> Tensor:
+    (max_rows, dim), (num_experts, hidden, _) = x.shape, experts.premix.shape
+    empty, pairs = stage.arena.empty, max_rows * experts.active
+    call = _ExpertsCall(
+        x=x,
+        experts=experts,
+        norm=norm,
+        row_count=stage.count,
+        max_rows=max_rows,
+        dim=dim,
+        hidden=hidden,
+        num_experts=num_experts,
+        chosen=empty(pairs, dtype=torch.int32),
+        shares=empty(pairs),
+        mixed=empty(pairs, hidden),
+        lifted=empty(pairs, hidden),
+        outputs=empty(pairs, dim),
+        out=empty(max_rows, dim),
+        queues=empty(num_experts, max_rows, dtype=torch.int32),
+        # The lengths are zero between steps, so no other call may borrow them.
+        lengths=torch.zeros(num_experts, dtype=torch.int32, device=x.device),
     )
-    picked, pairs = live[:, None] & (ranks >= 0), rows[:, None] * ACTIVE + ranks
-    experts = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
-    places = tl.atomic_add(lengths + experts, 1, picked, sem="relaxed")
-    tl.store(queues + experts * capacity + places, pairs, picked)
-    tl.store(shares + pairs, share, picked)
+    for bucket in stage.buckets:
+        if bucket.is_exact:
+            call.record_by_row(bucket)
+        else:
+            call.record_by_expert(bucket)
+    return call.out
 
 
-@triton.jit
-def _queued(queues: tl.tensor, length: tl.tensor, capacity: int, ROWS: tl.constexpr) -> tl.tensor:
-    places, live = tile(0, length, ROWS)
-    return tl.load(queues + tl.program_id(2) * capacity + places), live
+class _ExpertsCall(NamedTuple):
+    """One call's inputs and sizes, and the buffers that its launches pass results through."""
 
+    x: Tensor
+    experts: Experts[Matrix]
+    norm: Norm
+    row_count: Tensor
+    max_rows: int
+    dim: int
+    hidden: int
+    num_experts: int
+    chosen: Tensor
+    shares: Tensor
+    mixed: Tensor
+    lifted: Tensor
+    outputs: Tensor
+    out: Tensor
+    queues: Tensor
+    lengths: Tensor
 
-@triton.jit
-def premix(
-    x: tl.tensor,
-    router: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    mixed: tl.tensor,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    OVER_ALL: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    pair = tl.program_id(0)
-    row = x + (pair // ACTIVE + tl.arange(0, ROWS)) * DIM
-    ranks, share = _rank_experts(
-        row, router, gain, eps, DIM, EXPERTS, ACTIVE, OVER_ALL, BLOCK, DEPTH
-    )
-    is_mine = ranks == pair % ACTIVE
-    expert = tl.sum(tl.where(is_mine, tl.arange(0, BLOCK)[None, :], 0))
-    if tl.program_id(1) == 0:
-        tl.store(chosen + pair, expert)
-        tl.store(shares + pair, tl.sum(tl.where(is_mine, share, 0.0)))
-    columns, present = tile(1, HIDDEN, COLUMNS)
-    y, _ = product(row, weight, scales, expert * HIDDEN + columns, gain, eps, DIM, DEPTH)
-    tl.store(mixed + pair * HIDDEN + columns[None, :], y, present[None, :])
+    def record_by_row(self, bucket: Bucket) -> None:
+        experts, pairs = self.experts, bucket.rows * self.experts.active
+        tile = choose_tile(bucket, experts.premix.values)
+        bucket.add(
+            kernels.premix,
+            tile.grid(pairs, self.hidden),
+            x=self.x,
+            router=experts.router.values,
+            weight=experts.premix.values,
+            scales=experts.premix.scales,
+            gain=self.norm.gain,
+            eps=self.norm.eps,
+            chosen=self.chosen,
+            shares=self.shares,
+            mixed=self.mixed,
+            DIM=self.dim,
+            HIDDEN=self.hidden,
+            EXPERTS=self.num_experts,
+            ACTIVE=experts.active,
+            OVER_ALL=experts.softmax_over_all,
+            BLOCK=next_power_of_2(self.num_experts),
+            **tile._asdict(),
+        )
+        tile = choose_tile(bucket, experts.up.values)
+        self._record_up(bucket, tile, tile.grid(pairs, self.hidden))
+        tile = choose_tile(bucket, experts.down.values)
+        bucket.add(
+            kernels.down_and_add,
+            tile.grid(bucket.rows, self.dim),
+            x=self.x,
+            lifted=self.lifted,
+            weight=experts.down.values,
+            scales=experts.down.scales,
+            chosen=self.chosen,
+            out=self.out,
+            DIM=self.dim,
+            HIDDEN=self.hidden,
+            ACTIVE=experts.active,
+            **tile._asdict(),
+        )
 
+    def record_by_expert(self, bucket: Bucket) -> None:
+        experts = self.experts
+        bucket.add(
+            kernels.route,
+            (cdiv(bucket.rows, SMALL.ROWS),),
+            x=self.x,
+            router=experts.router.values,
+            gain=self.norm.gain,
+            eps=self.norm.eps,
+            shares=self.shares,
+            queues=self.queues,
+            lengths=self.lengths,
+            count=self.row_count,
+            capacity=self.max_rows,
+            DIM=self.dim,
+            EXPERTS=self.num_experts,
+            ACTIVE=experts.active,
+            OVER_ALL=experts.softmax_over_all,
+            ROWS=SMALL.ROWS,
+            BLOCK=max(next_power_of_2(self.num_experts), MIN_DOT),
+            DEPTH=SMALL.DEPTH,
+            num_warps=SMALL.num_warps,
+        )
+        self._record_queued_linear(
+            bucket, self.x, experts.premix, self.norm, self.mixed, pairs_per_row=experts.active
+        )
+        self._record_up(bucket, *self._tile_and_grid(bucket, experts.up))
+        self._record_queued_linear(
+            bucket, self.lifted, experts.down, norm=None, out=self.outputs, pairs_per_row=1
+        )
+        bucket.add(
+            kernels.add_pairs,
+            (bucket.rows,),
+            x=self.x,
+            outputs=self.outputs,
+            lengths=self.lengths,
+            out=self.out,
+            count=self.row_count,
+            DIM=self.dim,
+            EXPERTS=self.num_experts,
+            ACTIVE=experts.active,
+            BLOCK=next_power_of_2(max(self.dim, self.num_experts)),
+        )
 
-@triton.jit(do_not_specialize=["capacity"])
-def queued_linear(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    queues: tl.tensor,
-    lengths: tl.tensor,
-    out: tl.tensor,
-    PAIRS_PER_ROW: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    capacity: int,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    expert = tl.program_id(2)
-    length = tl.load(lengths + expert)
-    if tl.program_id(0) * ROWS >= length:
-        return
-    pairs, live = _queued(queues, length, capacity, ROWS)
-    columns, present = tile(1, OUTPUTS, COLUMNS)
-    rows, outputs = x + pairs // PAIRS_PER_ROW * INPUTS, expert * OUTPUTS + columns
-    y, _ = product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH)
-    places = pairs[:, None] * OUTPUTS + columns[None, :]
-    tl.store(out + places, y, live[:, None] & present[None, :])
+    def _tile_and_grid(self, bucket: Bucket, weight: Matrix) -> tuple[Tile, tuple[int, ...]]:
+        """Of a product of queued pairs. Every row may be in any one expert's queue."""
+        tile = choose_tile(bucket, weight.values, self.experts.active)
+        return tile, (*tile.grid(bucket.rows, weight.shape[1]), self.num_experts)
 
+    def _record_queued_linear(
+        self,
+        bucket: Bucket,
+        x: Tensor,
+        weight: Matrix,
+        norm: Norm | None,
+        out: Tensor,
+        pairs_per_row: int,
+    ) -> None:
+        tile, grid = self._tile_and_grid(bucket, weight)
+        _, outputs, inputs = weight.shape
+        bucket.add(
+            kernels.queued_linear,
+            grid,
+            x=x,
+            weight=weight.values,
+            scales=weight.scales,
+            gain=None if norm is None else norm.gain,
+            eps=0.0 if norm is None else norm.eps,
+            queues=self.queues,
+            lengths=self.lengths,
+            out=out,
+            PAIRS_PER_ROW=pairs_per_row,
+            INPUTS=inputs,
+            OUTPUTS=outputs,
+            capacity=self.max_rows,
+            **tile._asdict(),
+        )
 
-@triton.jit(do_not_specialize=["capacity"])
-def up(
-    mixed: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    gains: tl.tensor,
-    eps: float,
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    queues: tl.tensor,
-    lengths: tl.tensor,
-    lifted: tl.tensor,
-    HIDDEN: tl.constexpr,
-    capacity: int,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """`share · z ⊙ up·(2z² - 1)`, where `z = tanh(norm(mixed))`."""
-    if ROWS == 1:
-        expert = tl.load(chosen + tl.program_id(0))
-        pairs, live = tile(0, tl.num_programs(0), ROWS)
-    else:
-        expert = tl.program_id(2)
-        length = tl.load(lengths + expert)
-        if tl.program_id(0) * ROWS >= length:
-            return
-        pairs, live = _queued(queues, length, capacity, ROWS)
-    columns, present = tile(1, HIDDEN, COLUMNS)
-    outputs, gain = expert * HIDDEN + columns, gains + expert * HIDDEN
-    y, scale = product(
-        mixed + pairs * HIDDEN, weight, scales, outputs, gain, eps, HIDDEN, DEPTH, True
-    )
-    places = pairs[:, None] * HIDDEN + columns[None, :]
-    z = tanh(tl.load(mixed + places) * scale * tl.load(gain + columns)[None, :])
-    y *= z * tl.load(shares + pairs)[:, None]
-    tl.store(lifted + places, y, live[:, None] & present[None, :])
-
-
-@triton.jit
-def down_and_add(
-    x: tl.tensor,
-    lifted: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    chosen: tl.tensor,
-    out: tl.tensor,
-    DIM: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    row = tl.program_id(0)
-    columns, present = tile(1, DIM, COLUMNS)
-    total = tl.load(x + row * DIM + columns[None, :])
-    for rank in tl.static_range(ACTIVE):
-        pair = row * ACTIVE + rank
-        outputs = tl.load(chosen + pair) * DIM + columns
-        inputs = lifted + (pair + tl.arange(0, ROWS)) * HIDDEN
-        y, _ = product(inputs, weight, scales, outputs, None, 0.0, HIDDEN, DEPTH)
-        total += y
-    tl.store(out + row * DIM + columns[None, :], total, present[None, :])
-
-
-@triton.jit
-def add_pairs(
-    x: tl.tensor,
-    outputs: tl.tensor,
-    lengths: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    DIM: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Also empties the queues for the next step."""
-    row = tl.program_id(0)
-    if row >= tl.load(count):
-        return
-    channels = tl.arange(0, BLOCK)
-    if row == 0:
-        tl.store(lengths + channels, 0, channels < EXPERTS)
-    total = tl.load(x + row * DIM + channels, channels < DIM)
-    for rank in tl.static_range(ACTIVE):
-        total += tl.load(outputs + (row * ACTIVE + rank) * DIM + channels, channels < DIM)
-    tl.store(out + row * DIM + channels, total, channels < DIM)
+    def _record_up(self, bucket: Bucket, tile: Tile, grid: tuple[int, ...]) -> None:
+        bucket.add(
+            kernels.up,
+            grid,
+            mixed=self.mixed,
+            weight=self.experts.up.values,
+            scales=self.experts.up.scales,
+            gains=self.experts.premix_norm.gain,
+            eps=self.experts.premix_norm.eps,
+            chosen=self.chosen,
+            shares=self.shares,
+            queues=self.queues,
+            lengths=self.lengths,
+            lifted=self.lifted,
+            HIDDEN=self.hidden,
+            capacity=self.max_rows,
+            **tile._asdict(),
+        )

@@ -1,38 +1,34 @@
 """Products of float32 rows with weights, with the norm before them fused in.
 
-`ROWS` is 1 or a tile of 16 or more. With 1, the grid has exactly one program for each row.
-With a tile, the grid is that of a bucket, and `count` holds the number of rows that are real.
+`product` is the body of every kernel that multiplies by a matrix. It takes one row, on the vector
+units, or a tile of 16 or more, on the matrix units.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from lwt_engine.ops.gpu.activations import tanh
 from lwt_engine.ops.quantization import BLOCK
+
+MIN_DOT = 16
+"""The shortest side that `tl.dot` takes."""
 
 _BLOCK = tl.constexpr(BLOCK)
 # Where a row's largest input is put before it is cut into halves: near the top of their range.
 _HALF_PEAK = tl.constexpr(2.0**14)
 
 
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    decay = tl.exp(-2 * tl.abs(x))
-    magnitude = (1 - decay) / (1 + decay)
-    return tl.where(x < 0, -magnitude, magnitude)
+class Matrix(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None
+    """Of int8 values, as `quantization.py` makes them."""
 
-
-@triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    """The last term puts back what `1 + small` rounds away, which is all of a short time step."""
-    small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.log(1 + small) + (small - ((1 + small) - 1)) / (1 + small)
-
-
-@triton.jit
-def tile(axis: tl.constexpr, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """This program's indices along an axis, and which are real. The rest repeat the last."""
-    indices = tl.program_id(axis) * BLOCK + tl.arange(0, BLOCK)
-    return tl.minimum(indices, size - 1), indices < size
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
 
 @triton.jit
@@ -167,66 +163,3 @@ def product(
     if gain is not None and not CHEBYSHEV:
         y *= scale
     return y, scale
-
-
-@triton.jit
-def real_rows(count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.num_programs(0) if ROWS == 1 else tl.load(count)
-
-
-@triton.jit
-def linear(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    gain: tl.tensor,
-    eps: float,
-    residual: tl.tensor,
-    gate_bias: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    STRIDE: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    FIRST_GATE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    row_count = real_rows(count, ROWS)
-    if tl.program_id(0) * ROWS >= row_count:
-        return
-    rows, live = tile(0, row_count, ROWS)
-    columns, present = tile(1, OUTPUTS, COLUMNS)
-    y, _ = product(x + rows * STRIDE, weight, scales, columns, gain, eps, INPUTS, DEPTH)
-    places = rows[:, None] * OUTPUTS + columns[None, :]
-    if residual is not None:
-        y += tl.load(residual + places)
-    if gate_bias is not None:
-        is_gate = (columns >= FIRST_GATE)[None, :]
-        gate = y + tl.load(gate_bias + columns[None, :] - FIRST_GATE, is_gate, other=0.0)
-        y = tl.where(is_gate, -softplus(-gate), y)
-    tl.store(out + places, y, live[:, None] & present[None, :])
-
-
-@triton.jit
-def take_rows(
-    table: tl.tensor,
-    scales: tl.tensor,
-    indices: tl.tensor,
-    out: tl.tensor,
-    count: tl.tensor,
-    STRIDE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0)
-    if row >= tl.load(count):
-        return
-    channels, index = tl.arange(0, BLOCK), tl.load(indices + row)
-    values = tl.load(table + index * STRIDE + channels, channels < SIZE).to(tl.float32)
-    if scales is not None:
-        values *= tl.load(
-            scales + index * tl.cdiv(SIZE, _BLOCK) + channels // _BLOCK, channels < SIZE
-        )
-    tl.store(out + row * SIZE + channels, values, channels < SIZE)

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from lwt_engine.ops.arena import Arena
+from lwt_engine.ops.interface import Batch
 
 EXACT_ROWS = 4
 """Up to here every number of rows is a bucket, with kernels that take a row at a time."""
 _GROWTH = 4
+_COMPILER_OPTIONS = frozenset({"num_warps", "num_stages"})
 
 
 def bucket_sizes(max_rows: int) -> list[int]:
@@ -42,8 +44,15 @@ class Bucket:
     def is_exact(self) -> bool:
         return self.rows <= EXACT_ROWS
 
-    def add(self, kernel: Any, grid: tuple[int, ...], *values: Any, **named: Any) -> None:
-        arguments = dict(zip(kernel.arg_names, values, strict=False)) | named
+    def max_sequences(self, batch: Batch) -> int:
+        return min(self.rows, len(batch.slots))
+
+    def add(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+        """Record a launch. Triton would notice a wrong name only when the bucket first runs."""
+        given, expected = arguments.keys() - _COMPILER_OPTIONS, set(kernel.arg_names)
+        if given != expected:
+            missing, unknown = sorted(expected - given), sorted(given - expected)
+            raise TypeError(f"Wrong arguments for {kernel.__name__}: {missing=}, {unknown=}.")
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 arguments[name] = self.arena.unleased(value)
@@ -66,8 +75,10 @@ class Bucket:
 
 class RecordedStage:
     def __init__(self, max_rows: int, arena: Arena, device: torch.device) -> None:
+        self.arena = arena
         self.buckets = [Bucket(rows, arena) for rows in bucket_sizes(max_rows)]
         self.count = torch.zeros(1, dtype=torch.int32, device=device)
+        """The number of rows that are real, where kernels can read it."""
         self._rows = 0
 
     def select(self, rows: int) -> Bucket:

@@ -9,17 +9,82 @@ A program owns some value channels of one state, and keeps them in registers for
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from lwt_engine.ops.gpu.indexing import span
+from lwt_engine.ops.gpu.program import EXACT_ROWS, RecordedStage
+from lwt_engine.ops.interface import Batch, grid_strides
+
+_STATE_ELEMENTS_PER_PROGRAM = 4096
+_ANY_LENGTH = 1 << 30
+_SCAN_VALUES = 32
+_SCAN_SEQUENCES_AT_ONCE = 8
+
+
+def record_recurrence(
+    stage: RecordedStage,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_gate: Tensor,
+    scale: float,
+    states: Tensor,
+    batch: Batch,
+) -> Tensor:
+    _, outer, inner, key_size, value_size = states.shape
+    y = stage.arena.empty(len(q), outer, inner, value_size)
+    shared = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "log_gate": log_gate,
+        "scale": scale,
+        "states": states,
+        "starts": batch.starts,
+        "slots": batch.slots,
+        "y": y,
+        "Q": grid_strides(q),
+        "K": grid_strides(k),
+        "V": grid_strides(v),
+        "GATE": grid_strides(log_gate),
+        "STATES": grid_strides(states),
+        "INNER": inner,
+        "KEY_SIZE": key_size,
+        "VALUE_SIZE": value_size,
+    }
+    keys = next_power_of_2(key_size)
+    # The chunked form of a gate for each channel is no matrix product, and no faster.
+    scans = not batch.is_decode and log_gate.shape[3] == 1
+    longest_stepped = EXACT_ROWS if scans else _ANY_LENGTH
+    for bucket in stage.buckets:
+        sequences, elements = bucket.max_sequences(batch), _STATE_ELEMENTS_PER_PROGRAM
+        if bucket.is_exact:
+            # A few sequences fill a GPU only if their states are cut finely.
+            elements //= 4
+        values = min(cdiv(elements, keys), next_power_of_2(value_size))
+        grid = cdiv(value_size, values), outer * inner, sequences
+        bucket.add(step, grid, **shared, KEYS=keys, VALUES=values, LONGEST=longest_stepped)
+        if bucket.rows > longest_stepped:
+            lanes = min(sequences, _SCAN_SEQUENCES_AT_ONCE)
+            bucket.add(
+                scan,
+                (cdiv(value_size, _SCAN_VALUES), outer * inner, lanes),
+                **shared,
+                sequences=sequences,
+                BAND=16,
+                VALUES=_SCAN_VALUES,
+                LONGER_THAN=longest_stepped,
+                CHUNK=16,
+                num_warps=4,
+            )
+    return y
 
 
 @triton.jit
 def _cell(STRIDES: tl.constexpr, INNER: tl.constexpr) -> tl.tensor:
     """The offset of this program's state within a row."""
     return tl.program_id(1) // INNER * STRIDES[1] + tl.program_id(1) % INNER * STRIDES[2]
-
-
-@triton.jit
-def span(starts: tl.tensor, sequence: tl.tensor) -> tl.tensor:
-    return tl.load(starts + sequence).to(tl.int32), tl.load(starts + sequence + 1).to(tl.int32)
 
 
 @triton.jit

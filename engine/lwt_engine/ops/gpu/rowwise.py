@@ -1,14 +1,53 @@
 """Kernels that map each row to a row. A program takes `BLOCK` of a row's outputs."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lwt_engine.ops.gpu.matmul import softplus, tile
+from lwt_engine.ops.gpu.activations import silu
+from lwt_engine.ops.gpu.indexing import tile
+from lwt_engine.ops.gpu.program import RecordedStage
+from lwt_engine.ops.interface import Activation, Norm
+
+_CHANNELS_PER_PROGRAM = 512
 
 
-@triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+def record_rowwise(
+    stage: RecordedStage,
+    kernel: Any,
+    shape: tuple[int, ...],
+    channels_per_program: int = _CHANNELS_PER_PROGRAM,
+    **arguments: Any,
+) -> Tensor:
+    """Make a result of this shape, and supply the four arguments that all these kernels take."""
+    out, width = stage.arena.empty(*shape), shape[1]
+    for bucket in stage.buckets:
+        bucket.add(
+            kernel,
+            (bucket.rows, triton.cdiv(width, channels_per_program)),
+            out=out,
+            count=stage.count,
+            WIDTH=width,
+            BLOCK=triton.next_power_of_2(min(channels_per_program, width)),
+            **arguments,
+        )
+    return out
+
+
+def record_normalize(stage: RecordedStage, x: Tensor, norm: Norm, size: int) -> Tensor:
+    return record_rowwise(
+        stage,
+        normalize,
+        x.shape,
+        channels_per_program=size,
+        x=x,
+        STRIDE=x.stride(0),
+        gain=norm.gain,
+        eps=norm.eps,
+        SIZE=size,
+    )
 
 
 @triton.jit
@@ -35,6 +74,10 @@ def normalize(
     )
 
 
+def record_activate(stage: RecordedStage, x: Tensor, function: Activation) -> Tensor:
+    return record_rowwise(stage, activate, x.shape, x=x, STRIDE=x.stride(0), FUNCTION=function)
+
+
 @triton.jit
 def activate(
     out: tl.tensor,
@@ -59,6 +102,13 @@ def activate(
     tl.store(out + row * WIDTH + channels, values, present)
 
 
+def record_add_up(stage: RecordedStage, x: Tensor, parts: int, residual: Tensor | None) -> Tensor:
+    shape = len(x), x.shape[1] // parts
+    return record_rowwise(
+        stage, add_up, shape, x=x, STRIDE=x.stride(0), PARTS=parts, residual=residual
+    )
+
+
 @triton.jit
 def add_up(
     out: tl.tensor,
@@ -80,57 +130,3 @@ def add_up(
     if residual is not None:
         total += tl.load(residual + row * WIDTH + channels)
     tl.store(out + row * WIDTH + channels, total, present)
-
-
-@triton.jit
-def discretize(
-    out: tl.tensor,
-    count: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    x: tl.tensor,
-    STRIDE: tl.constexpr,
-    step: tl.tensor,
-    STEP_STRIDE: tl.constexpr,
-    bias: tl.tensor,
-    rate: tl.tensor,
-    min_step: float,
-    max_step: float,
-    HEADS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0)
-    if row >= tl.load(count):
-        return
-    channels, present = tile(1, WIDTH, BLOCK)
-    is_gate = channels >= WIDTH - HEADS
-    heads = tl.where(is_gate, channels - (WIDTH - HEADS), channels // (WIDTH // HEADS - 1))
-    steps = softplus(tl.load(step + row * STEP_STRIDE + heads) + tl.load(bias + heads))
-    steps = tl.minimum(tl.maximum(steps, min_step), max_step)
-    factors = tl.where(
-        is_gate, -tl.load(rate + heads), tl.load(x + row * STRIDE + channels, ~is_gate)
-    )
-    tl.store(out + row * WIDTH + channels, factors * steps, present)
-
-
-@triton.jit
-def gate(
-    out: tl.tensor,
-    count: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    y: tl.tensor,
-    x: tl.tensor,
-    STRIDE: tl.constexpr,
-    skip: tl.tensor,
-    z: tl.tensor,
-    Z_STRIDE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    row = tl.program_id(0)
-    if row >= tl.load(count):
-        return
-    channels, present = tile(1, WIDTH, BLOCK)
-    skipped = tl.load(skip + channels // SIZE) * tl.load(x + row * STRIDE + channels)
-    total = tl.load(y + row * WIDTH + channels) + skipped
-    gates = silu(tl.load(z + row * Z_STRIDE + channels))
-    tl.store(out + row * WIDTH + channels, total * gates, present)

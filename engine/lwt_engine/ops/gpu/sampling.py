@@ -1,12 +1,42 @@
 """Sampling with no sort, a program for each row: top_k and top_p each become a least weight."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lwt_engine.ops.interface import NOT_FINITE
+from lwt_engine.ops.gpu.program import RecordedStage
+from lwt_engine.ops.interface import NOT_FINITE, SamplerState
 
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
+_MAX_BLOCK = 8192
+
+
+def record_sample(
+    stage: RecordedStage, logits: Tensor, slots: Tensor, draws: Tensor, state: SamplerState
+) -> Tensor:
+    rows, vocab = logits.shape
+    scratch, chosen = stage.arena.empty(rows, vocab), stage.arena.empty(rows, dtype=torch.int64)
+    block = min(triton.next_power_of_2(vocab), _MAX_BLOCK)
+    for bucket in stage.buckets:
+        bucket.add(
+            sample,
+            (bucket.rows,),
+            logits=logits,
+            slots=slots,
+            draws=draws,
+            scratch=scratch,
+            chosen=chosen,
+            count=stage.count,
+            **vars(state),
+            STRIDE=logits.stride(0),
+            VOCAB=vocab,
+            BLOCK=block,
+            BLOCKS=triton.next_power_of_2(triton.cdiv(vocab, block)),
+            num_warps=16,
+        )
+    return chosen
 
 
 @triton.jit
