@@ -1,6 +1,8 @@
 """A GPU for the tests: the real one, or else Triton's interpreter, made as unforgiving as one."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 
 import numpy as np
@@ -49,6 +51,9 @@ def _install():
     launch, load = interpreter.GridExecutor.__call__, builder.create_masked_load
     store, atomic = builder.create_masked_store, builder.create_atomic_rmw
     patch_language, patched = interpreter._patch_lang, set()
+    # A third of the time goes into testing integers for overflow, and the verdict is ignored.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    numpy_type = functools.cache(interpreter._get_np_dtype)
 
     def checked_launch(executor, **arguments):
         if graph := RecordedGraph.capturing:
@@ -85,13 +90,19 @@ def _install():
 
     def patch_once_a_launch(function):
         """Triton does it again for every call of a function, which is most of its time."""
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
+        package = function.__module__.partition(".")[0]
+        if package not in patched:
+            patched.add(package)
             return patch_language(function)
+
+    def quick_numpy_type(dtype):
+        """Triton builds a table of types for every call."""
+        return np.dtype(np.uint64) if dtype.scalar.is_ptr() else numpy_type(dtype.scalar)
 
     interpreter.GridExecutor.__call__, interpreter._patch_lang = checked_launch, patch_once_a_launch
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     builder.create_atomic_rmw, builder.set_grid_idx = checked_atomic, last_program_first
+    interpreter._get_np_dtype = quick_numpy_type
     torch.cuda.CUDAGraph, torch.cuda.graph = RecordedGraph, _capture
 
 

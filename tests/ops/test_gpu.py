@@ -18,8 +18,11 @@ from lwt_engine.engine import Engine
 from lwt_engine.errors import MismatchError
 from lwt_engine.messages import Request, Sampling
 from lwt_engine.models.checkpoint import load_model
+from lwt_engine.ops.arena import Arena
 from lwt_engine.ops.gpu import tiles
+from lwt_engine.ops.gpu.embedding import take_rows
 from lwt_engine.ops.gpu.program import Bucket, RecordedStage
+from lwt_engine.ops.interface import CPU
 from lwt_engine.shared.settings import DEFAULT_POOL_BYTES
 from tests.helpers.interpreter import some_gpu
 from tests.helpers.oracle import oracle_logprobs
@@ -44,7 +47,10 @@ def assert_follows_the_oracle(folder, request, updates):
 
 @pytest.mark.parametrize(
     "config",
-    [TINY, replace(MICRO, dim=33, heads=3, head_dim=10, banks=1, experts=1, active_experts=1)],
+    [
+        pytest.param(TINY, marks=pytest.mark.slow),
+        replace(MICRO, dim=33, heads=3, head_dim=10, banks=1, experts=1, active_experts=1),
+    ],
 )
 def test_a_prompt_and_its_reply_match_float64(config, tmp_path):
     folder = save_untrained(tmp_path, config)
@@ -72,6 +78,21 @@ def test_the_larger_tiles(monkeypatch):
     errors = op_errors(ops, replace(TINY, experts=2, banks=1), row_counts=(40, 70))
     assert errors.keys() == {"embed", "take_rows", "linear", "experts", "recurrence", "sample"}
     assert max(errors.values()) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("left_out", "extra", "complaint"),
+    [
+        ("scales", {}, r"take_rows: missing=\['scales'\], unknown=\[\]"),
+        (None, {"num_wraps": 1}, r"take_rows: missing=\[\], unknown=\['num_wraps'\]"),
+    ],
+)
+def test_a_wrong_argument_name_is_refused_when_recording(left_out, extra, complaint):
+    bucket = Bucket(1, Arena(CPU))
+    arguments = {name: 0 for name in take_rows.arg_names if name != left_out}
+    with pytest.raises(TypeError, match=complaint):
+        bucket.add(take_rows, (1,), **arguments, **extra, num_warps=1)
+    assert not bucket.launches
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +136,7 @@ def test_steps_between_two_syncs_read_nothing_back(micro_folder, monkeypatch):
     assert [n for n in calls.names if n in {"graph", *waits}] == ["graph"] * 4 + ["sync"]
 
 
+@pytest.mark.slow
 def test_the_start_up_check_replays_every_graph_on_changing_inputs(micro_folder, monkeypatch):
     engine, runs, select = gpu_engine(micro_folder, 5, 18, 3), Counter(), RecordedStage.select
 
@@ -127,6 +149,7 @@ def test_the_start_up_check_replays_every_graph_on_changing_inputs(micro_folder,
     assert all(bucket.graph and runs[id(bucket)] >= 3 for bucket in buckets_of(engine))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left_out", ["take_rows", "step"])
 def test_the_start_up_check_finds_a_graph_that_lost_a_node(micro_folder, monkeypatch, left_out):
     engine, launch = gpu_engine(micro_folder, 1, 1), Bucket.launch
