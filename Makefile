@@ -27,6 +27,7 @@ cpu-kernels-check: setup
 lint: .venv/cluster.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: .venv/bench.stamp

@@ -104,7 +104,9 @@ def _describe(host: Host) -> None:
 
 def _time(engine: Engine) -> None:
     measures = {
-        f"{streams} stream{'s' * (streams > 1)}": partial(decode_rate, engine, streams, steps)
+        f"{streams} {'stream' if streams == 1 else 'streams'}": partial(
+            decode_rate, engine, streams, steps
+        )
         for streams, steps in _TIMINGS.items()
     }
     prompt_tokens = min(_PROMPT_TOKENS, engine.config.max_context or _PROMPT_TOKENS)

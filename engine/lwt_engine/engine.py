@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -27,18 +27,25 @@ class Engine:
         tokens_per_sync: int = 1,
         cache: Budgets = NO_SNAPSHOTS,
         prefill_budget_while_decoding: int | None = None,
+        end_tokens: Collection[int] = (),
+        grammars: Grammars | None = None,
     ) -> None:
-        """A batch of fewer replies than `tokens_per_sync` takes several steps in one `step`."""
+        """A batch of fewer replies than `tokens_per_sync` takes several steps in one `step`.
+
+        `end_tokens` end a reply, as the config's own EOS does.
+        """
         self.model, self.config, self.weight_format = model, model.config, model.ops.weight_format
         self.scheduler = Scheduler(
             slots, prefill_budget, prefill_budget_while_decoding or prefill_budget
         )
-        self.runner = Runner(model, slots, slots + prefill_budget, max(slots, tokens_per_sync))
+        self.runner = Runner(
+            model, slots, slots + prefill_budget, max(slots, tokens_per_sync), end_tokens
+        )
         self._sampler = self.runner.sampler
         self._resumer = Resumer(self.runner.states, cache, self.scheduler)
         self.snapshots = self._resumer.snapshots
         self.tokens_per_sync = tokens_per_sync
-        self.grammars: Grammars | None = None
+        self.grammars = grammars
         self._matchers: dict[int, Matcher] = {}
         self.batch_size = 0
         """Of the last step."""
@@ -131,7 +138,7 @@ class Engine:
             yield Update(request.id, cached=sequence.num_computed)
         if not sequence.unread:
             self._remove(request.id)
-            yield Update(request.id, finish="length")
+            yield Update(request.id, finish="length", saved=sequence.saved)
             return
         self._sampler.reset(sequence.slot, sampling)
         if sampling.min_tokens:
@@ -172,6 +179,8 @@ class Engine:
         elif not sequence.unread or 0 < request.max_tokens <= sequence.generated:
             update.finish = "length"
         self._resumer.advanced(sequence, finished=update.finish is not None)
+        if sequence.saved and (update.finish or update.token is not None):
+            update.saved, sequence.saved = sequence.saved, []
         if update.finish:
             self._remove(request.id)
         elif request.grammar and update.token is not None:

@@ -77,6 +77,12 @@ class Trace(Struct, array_like=True, gc=False):
     expert_count: int
 
 
+class SavedSnapshot(Struct, array_like=True, gc=False):
+    length: int
+    """How many tokens its state has read in all."""
+    name: bytes
+
+
 class Update(Struct, array_like=True, gc=False):
     """What one step did for one request."""
 
@@ -92,3 +98,5 @@ class Update(Struct, array_like=True, gc=False):
     fault: Fault | None = None
     """Whose the error is, unless the engine's."""
     trace: Trace | None = None
+    saved: list[SavedSnapshot] = []
+    """On a request's first token and its last update: the snapshots taken since, in order."""

@@ -1,10 +1,7 @@
 """Errors in OpenAI's envelope. No message repeats a client's text or key."""
 
 import signal
-from collections.abc import Mapping
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 
 class StartError(Exception):
@@ -26,7 +23,7 @@ class ApiError(Exception):
     ) -> None:
         """`retry` is for a 409, which the SDKs would otherwise always repeat."""
         super().__init__(message)
-        self.status, self.param, self.code, self._retry = status, param, code, retry
+        self.status, self.param, self.code, self.retry = status, param, code, retry
 
     def envelope(self) -> dict[str, Any]:
         if self.status >= 500:
@@ -36,15 +33,6 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
-
-    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
-        if self.status == 409:
-            headers = {"x-should-retry": "true" if self._retry else "false"}
-        elif self.status == 401:
-            headers = {"WWW-Authenticate": "Bearer"}
-        elif self.status in (429, 503):
-            headers = {"Retry-After": "2"}
-        return JSONResponse(self.envelope(), self.status, headers)
 
 
 def describe_exit(status: int) -> str:

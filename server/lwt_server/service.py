@@ -1,21 +1,23 @@
 """One engine, its sessions and the app on them: a whole server, or one replica of a cluster."""
 
 import asyncio
+import contextlib
 from typing import Protocol
 
-from starlette.types import ASGIApp
-
 from lwt_server.api.access import Access
-from lwt_server.api.app import create_app
+from lwt_server.api.app import App, create_app
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.options import Options
 from lwt_server.sessions.sessions import Sessions
+from lwt_server.sessions.sweeper import sweep
 from lwt_server.store.database import Database
+
+_FLUSH_SECONDS = 15
 
 
 class Servable(Protocol):
-    app: ASGIApp
+    app: App
     catalog: Catalog
 
     async def start(self) -> str:
@@ -39,13 +41,15 @@ class Service:
         self.catalog = Catalog(options.models or [], options.data_dir)
         self._engine = EngineClient.of(self.catalog.models.values(), options)
         database = Database(options.data_dir, options.store)
-        budgets = options.cache_disk, options.response_disk
-        self._sessions = Sessions(database, self.catalog, self._engine, *budgets)
-        self.app = create_app(self.catalog, self._sessions, Access.of(options))
+        self._sessions = Sessions(database, self.catalog, self._engine, options.cache_disk)
+        self._response_budget = options.response_disk
+        self.app = create_app(self._sessions, Access.of(options))
         self._supervisor: asyncio.Task[None] | None = None
+        self._background: list[asyncio.Task[None]] = []
 
     async def start(self) -> str:
-        self._sessions.start()
+        chores = self._sessions.saver.run(), sweep(self._sessions, self._response_budget)
+        self._background = [asyncio.create_task(chore) for chore in chores]
         self._supervisor = await self._engine.started()
         assert self._engine.loaded
         return self._engine.loaded.summary
@@ -59,7 +63,11 @@ class Service:
 
     async def stop(self) -> None:
         self._engine.stop()
-        await self._sessions.stop()
+        for task in self._background:
+            task.cancel()
+        # The engine's process still runs, so its snapshots can be stored.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._sessions.saver.flush(), _FLUSH_SECONDS)
 
     async def close(self) -> None:
         if self._supervisor:

@@ -78,8 +78,13 @@ def test_a_special_tokens_text_never_ends_the_json_early(client):
 
 
 def test_every_back_end_follows_a_grammar_beside_a_free_reply(any_ops, micro_folder):
-    engine = Engine(load_model(micro_folder, any_ops), 2, 8, tokens_per_sync=8)
-    engine.grammars = Grammars(micro_folder, MICRO)
+    engine = Engine(
+        load_model(micro_folder, any_ops),
+        2,
+        8,
+        tokens_per_sync=8,
+        grammars=Grammars(micro_folder, MICRO),
+    )
     grammar = grammar_for({"enum": ["ab", 12]}, engine.grammars, "")
     free = Request(2, [5], 6, Sampling(seed=0, ignore_eos=True))
     updates = engine.run(Request(1, [5], 9, Sampling(seed=0), grammar=grammar), free)
@@ -90,8 +95,7 @@ def test_every_back_end_follows_a_grammar_beside_a_free_reply(any_ops, micro_fol
 
 
 def test_a_grammar_that_fails_in_the_engine_fails_alone(ops, micro_folder):
-    engine = Engine(load_model(micro_folder, ops), 2)
-    engine.grammars = Grammars(micro_folder, MICRO)
+    engine = Engine(load_model(micro_folder, ops), 2, grammars=Grammars(micro_folder, MICRO))
     broken = Request(1, [5, 6], 9, grammar=LLMatcher.grammar_from_regex("("))
     updates = engine.run(broken, Request(2, [6], 9, shares_prompt_with=1), Request(3, [5], 1))
     assert (updates[1][-1].fault, updates[3][-1].error, engine.waiting) == ("request", None, 0)

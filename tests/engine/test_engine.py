@@ -17,7 +17,7 @@ from lwt_engine.process import worker
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
 from tests.helpers.oracle import oracle_logprobs
-from tests.helpers.support import EOS, TINY, tokens_of
+from tests.helpers.support import EOS, TINY, results, tokens_of
 
 SLOTS, BUDGET = 3, 8
 
@@ -188,7 +188,7 @@ def test_followers_get_their_own_replies_from_one_reading(
     updates = engine.run()
     assert updates.keys() == set(range(6)) - leavers
     for index, own in updates.items():
-        assert [u for u in own if u.cached is None] == Engine(model, 1).run(alone[index])[index]
+        assert results(own) == Engine(model, 1).run(alone[index])[index]
     assert sum(read) == length - 1 + sum(len(tokens_of(own)) for own in updates.values())
     assert (engine.waiting, len(engine.scheduler.free_slots)) == (0, SLOTS)
 
@@ -211,11 +211,10 @@ def test_steps_are_short_only_while_a_reply_runs(model):
 def test_every_end_token_ends_a_reply_and_waits_for_min_tokens(
     model, tokens_per_sync, min_tokens, reply
 ):
-    engines = Engine(model, 1, tokens_per_sync=tokens_per_sync), Engine(model, 1)
+    engines = [Engine(model, 1, tokens_per_sync=n, end_tokens=[6]) for n in (tokens_per_sync, 1)]
     bias = {5: 100, 6: 90, 7: 80, 8: 70}
     sampling = Sampling(0, repetition_penalty=100, logit_bias=bias, min_tokens=min_tokens)
     for engine in engines:
-        engine.runner.end_at([EOS, 6])
         updates = engine.run(Request(1, [1], 9, sampling))[1]
         assert (tokens_of(updates), updates[-1].finish) == (reply, "stop")
     assert torch.equal(*(engine.runner.states[0] for engine in engines))

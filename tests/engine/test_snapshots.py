@@ -12,7 +12,7 @@ from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
-from tests.helpers.support import EOS, TINY, tokens_of
+from tests.helpers.support import EOS, TINY, results, tokens_of
 
 SEED = Origin(chain.seed("owner"))
 ONE = TINY.state_bytes + 4096
@@ -58,6 +58,15 @@ def test_a_resent_history_resumes_after_the_reply(engine):
     _, reply = run(engine, [1, 2, 3], max_tokens=10)
     assert run(engine, [1, 2, 3, *reply, 4])[0] == 3 + 9
     assert run(engine, [1, 2, 3, *reply[:5], 4, 4])[0] == 2
+
+
+def test_the_engine_reports_each_snapshot_that_it_takes(engine, model):
+    request = Request(1, [1, 2, 3], 4, Sampling(seed=0, ignore_eos=True), origin=SEED, position=0)
+    updates = engine.run(request)[1]
+    read = [1, 2, 3, *tokens_of(updates)]
+    reported = [(saved.length, saved.name) for update in updates for saved in update.saved]
+    assert reported == [(n, chain.extend(SEED.name, chain.pack(read[:n]))) for n in (2, 6)]
+    assert not any(update.saved for update in Engine(model, 1).run(request)[1])
 
 
 def test_other_seeds_and_scored_tokens_get_no_hit(engine):
@@ -165,6 +174,6 @@ def test_any_traffic_gets_what_a_cold_engine_gives(model, traffic, sizes):
 
     for request in (request for request in sent if request.id not in aborted):
         ours = [u for u in updates if u.id == request.id]
-        assert ours[1:] == Engine(model, 1).run(request)[request.id][1:]
+        assert results(ours) == results(Engine(model, 1).run(request)[request.id])
     engine.snapshots.forget(SEED.referrer)
     assert (engine.snapshots.used, len(engine.scheduler.free_slots)) == ((0, 0), 2)

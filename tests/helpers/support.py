@@ -28,6 +28,11 @@ def tokens_of(updates):
     return [update.token for update in updates if update.token is not None]
 
 
+def results(updates):
+    """Without what only tells of the cache."""
+    return [replace(update, saved=[]) for update in updates if update.cached is None]
+
+
 def complete(client, **fields):
     response = client.post("/v1/completions", json=fields)
     assert response.status_code == 200, response.text

@@ -89,7 +89,7 @@ def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
             for start in {0, len(tokens) // 2, len(tokens)}:
                 assert chain.unpack(log.tokens_from(connection, session, start)) == tokens[start:]
             if saved:
-                assert snapshots.latest(connection, session, "w").point.length >= saved
+                assert snapshots.latest(connection, session, "w").ref.length >= saved
         kept = chain.unpack(b"".join(connection.scalars(select(tables.turns.c.tokens))))
         assert set(kept) == {token for _, tokens, _ in live for token in tokens}
 
@@ -106,7 +106,7 @@ def test_a_session_keeps_one_snapshot_and_the_oldest_give_way(connect):
             snapshot = Snapshot(SnapshotRef(after.length, b"name"), "w", bytes(10))
             snapshots.put(connection, after.head, snapshot, budget=25)
         have = [snapshots.latest(connection, session, "w") for session in sessions]
-        assert [snapshot and snapshot.point.length for snapshot in have] == [4, None, 1]
+        assert [snapshot and snapshot.ref.length for snapshot in have] == [4, None, 1]
 
 
 def test_only_responses_expire_and_owners_are_apart(connect):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lwt_engine.cache.snapshots import Snapshots
 from lwt_engine.errors import MissingOriginError, RequestError
-from lwt_engine.messages import Request
+from lwt_engine.messages import Request, SavedSnapshot
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
 from lwt_engine.step.scheduler import Scheduler, Sequence
@@ -110,6 +110,6 @@ class Resumer:
     def _save(self, sequence: Sequence) -> None:
         if (origin := sequence.request.origin) and self._takes_snapshots:
             tokens = chain.pack(sequence.tokens[: sequence.num_computed])
-            self.snapshots.save(
-                origin.name, tokens, origin.referrer, self._state_bytes[sequence.slot]
-            )
+            state = self._state_bytes[sequence.slot]
+            if name := self.snapshots.save(origin.name, tokens, origin.referrer, state):
+                sequence.saved.append(SavedSnapshot(sequence.position, name))

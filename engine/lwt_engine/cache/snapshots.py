@@ -30,37 +30,44 @@ class _Snapshot:
     cost: int
     referrers: set[str] = field(default_factory=set)
     pinned_by: set[str] = field(default_factory=set)
-    """The holders whose next turn starts from it."""
+    """The referrers whose next turn starts from it."""
+
+
+class _Queue:
+    """Snapshots by last use, and their cost."""
+
+    def __init__(self) -> None:
+        self.members, self.cost = OrderedDict[_Snapshot, None](), 0
 
 
 class _Tier:
-    """Two queues by last use, kept and not, so that neither kind can push out all of the other."""
+    """Pinned snapshots queue apart from the rest, so neither kind can push out all of the other."""
 
     def __init__(self, budget: int, device: torch.device) -> None:
         self.budget, self.arena = budget, Arena(device)
-        self._queues = OrderedDict[_Snapshot, None](), OrderedDict[_Snapshot, None]()
-        self._used = [0, 0]
+        self._pinned, self._unpinned = _Queue(), _Queue()
 
     @property
     def used(self) -> int:
-        return sum(self._used)
+        return self._pinned.cost + self._unpinned.cost
 
     def enter(self, snapshot: _Snapshot) -> None:
-        self._queues[bool(snapshot.pinned_by)][snapshot] = None
-        self._used[bool(snapshot.pinned_by)] += snapshot.cost
+        queue = self._pinned if snapshot.pinned_by else self._unpinned
+        queue.members[snapshot] = None
+        queue.cost += snapshot.cost
 
     def leave(self, snapshot: _Snapshot) -> bool:
         """Whether it was here."""
-        for pinned, queue in enumerate(self._queues):
-            if snapshot in queue:
-                del queue[snapshot]
-                self._used[pinned] -= snapshot.cost
+        for queue in self._pinned, self._unpinned:
+            if snapshot in queue.members:
+                del queue.members[snapshot]
+                queue.cost -= snapshot.cost
                 return True
         return False
 
     def evict(self) -> _Snapshot:
-        loose, pinned = self._used
-        self.leave(oldest := next(iter(self._queues[pinned > loose])))
+        larger = self._pinned if self._pinned.cost > self._unpinned.cost else self._unpinned
+        self.leave(oldest := next(iter(larger.members)))
         return oldest
 
 
@@ -103,21 +110,23 @@ class Snapshots:
         shared = self._token_keys.longest_shared(origin + tokens)
         return max(0, shared - chain.NAME_BYTES) // chain.TOKEN_BYTES
 
-    def save(self, origin: bytes, tokens: bytes, referrer: str, state: Tensor) -> None:
+    def save(self, origin: bytes, tokens: bytes, referrer: str, state: Tensor) -> bytes | None:
+        """Returns its name, unless there is no room for it."""
         name, token_key = chain.extend(origin, tokens), origin + tokens
         if (snapshot := self._by_name.get(name)) is None:
             cost = self._state_bytes + len(token_key) + _BOOKKEEPING_BYTES
             tier = self._gpu if cost <= self._gpu.budget else self._memory
             if not self._make_room(tier, cost):
-                return
+                return None
             snapshot = _Snapshot(name, token_key, self._allocate(tier).copy_(state), cost)
             self._by_name[name] = snapshot
             self._token_keys.add(token_key)
             tier.enter(snapshot)
         self._use(snapshot, referrer)
+        return name
 
     def pin(self, referrer: str, names: list[bytes]) -> None:
-        """These, and no others, are where the holder's next turn starts."""
+        """These, and no others, are where the referrer's next turn starts."""
         for snapshot in [s for s in self._by_referrer.get(referrer, ()) if referrer in s.pinned_by]:
             snapshot.pinned_by.remove(referrer)
             self._use(snapshot, referrer)

@@ -12,11 +12,10 @@ from lwt_engine.errors import DeviceError, ModelError
 from lwt_engine.messages import Request
 from lwt_engine.models.checkpoint import fingerprint
 from lwt_engine.shared import wire
-from lwt_engine.shared.grammars import Grammars
 from lwt_engine.shared.settings import Budgets
 
 
-def _load(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list[Engine]]:
+def load_engines(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list[Engine]]:
     gpu = no_gpu = None
     try:
         gpu = None if load.compute_path == "cpu" else backends.find_gpu()
@@ -50,9 +49,9 @@ def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
     """Also runs it, so that nothing is left to compile when the first request comes."""
     folder = Path(load.folders[index])
     pool_bytes, *cache = (budget // len(load.folders) for budget in (load.pool_bytes, *load.cache))
-    engine = start_engine(folder, backend, pool_bytes, load.slots, Budgets(*cache))
-    engine.runner.end_at(load.ends[index])
-    engine.grammars = Grammars(folder, engine.config)
+    engine = start_engine(
+        folder, backend, pool_bytes, load.slots, Budgets(*cache), load.ends[index]
+    )
     if backend.compute_path == "cpu":
         engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))
     else:

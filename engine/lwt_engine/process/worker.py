@@ -15,7 +15,7 @@ from lwt_engine.diagnostics.tracing import TracingEngine
 from lwt_engine.engine import Engine
 from lwt_engine.errors import MissingOriginError, RequestError
 from lwt_engine.messages import Fault, Update
-from lwt_engine.process.startup import _load
+from lwt_engine.process.startup import load_engines
 from lwt_engine.shared import wire
 from lwt_engine.shared.settings import Budgets
 
@@ -27,7 +27,7 @@ _FRAME_SECONDS = 0.004
 def serve(connection: socket.socket, fetches: socket.socket) -> None:
     load = wire.decode_command(wire.receive(connection))
     assert isinstance(load, wire.Load)
-    report, engines = _load(load, connection)
+    report, engines = load_engines(load, connection)
     connection.sendall(wire.frame(report))
     if not engines:
         return

@@ -50,8 +50,7 @@ class Matcher:
 
 class Grammars:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self._tokenizer_json = (folder / "tokenizer.json").read_text("utf-8-sig")
-        self._config = config
+        self._folder, self._config = folder, config
         self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
         """Slow the first time, so worth calling on another thread before `start`."""
 
@@ -69,8 +68,8 @@ class Grammars:
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        config = self._config
+        config, source = self._config, (self._folder / "tokenizer.json").read_text("utf-8-sig")
         try:
-            return LLTokenizer(self._tokenizer_json, config.vocab_size, config.eos_token_id)
+            return LLTokenizer(source, config.vocab_size, config.eos_token_id)
         except ValueError as error:
             raise RequestError("This model's tokenizer cannot follow a schema.") from error

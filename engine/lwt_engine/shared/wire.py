@@ -39,14 +39,14 @@ class Abort(Struct, tag=True):
 
 
 class Pin(Struct, tag=True):
-    """The snapshots that a holder's next turn starts from."""
+    """The snapshots that a referrer's next turn starts from."""
 
     referrer: str
     names: list[bytes]
 
 
 class Forget(Struct, tag=True):
-    """Drop the snapshots that only this holder holds."""
+    """Drop the snapshots that only this referrer refers to."""
 
     referrer: str
 

@@ -1,5 +1,6 @@
 """Runs a step's chunks through the model, in buffers that are allocated once."""
 
+from collections.abc import Collection
 from itertools import accumulate
 
 import torch
@@ -20,7 +21,14 @@ class Runner:
     logits: Tensor
     """After each chunk of the last step."""
 
-    def __init__(self, model: AnyModel, slots: int, max_num_tokens: int, max_draws: int) -> None:
+    def __init__(
+        self,
+        model: AnyModel,
+        slots: int,
+        max_num_tokens: int,
+        max_draws: int,
+        end_tokens: Collection[int],
+    ) -> None:
         self._model, ops = model, model.ops
         # A sequence that has ended between two host syncs runs on in this extra slot.
         self._scratch = slots
@@ -32,16 +40,12 @@ class Runner:
         self._inputs = StepInputs(slots, max_num_tokens, max_draws, ops.device)
         max_scored = min(max_num_tokens, MAX_SCORED_ROWS)
         self._scored_rows = torch.zeros(max_scored, dtype=torch.int64, device=ops.device)
-        self.end_at([model.config.eos_token_id])
+        self.ends = frozenset({model.config.eos_token_id, *end_tokens})
+        self._is_end = torch.zeros_like(self.sampler.state.allowed[0])
+        self._is_end[list(self.ends)] = True
         self.decode = ops.prepare((self._decode, slots))
         self.mixed = ops.prepare((self._read, max_num_tokens), (self._choose, slots))
         self.rescore = ops.prepare((self._project, max_scored))
-
-    def end_at(self, tokens: list[int]) -> None:
-        """A chat model may have several tokens that end a reply."""
-        self.ends = frozenset(tokens)
-        self._is_end = torch.zeros_like(self.sampler.state.allowed[0])
-        self._is_end[tokens] = True
 
     def run(self, chunks: list[Chunk], steps: int = 1) -> list[list[int]]:
         """Advance the states; for each step, a token for each chunk, of use where it wants one.

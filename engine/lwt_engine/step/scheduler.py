@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lwt_engine.messages import Request
+from lwt_engine.messages import Request, SavedSnapshot
 
 # A reply's token costs about this many of a prompt's, since its state comes from memory.
 # Further prompts count too, or one reply would hold a whole burst to a quarter of its speed.
@@ -21,6 +21,8 @@ class Sequence:
     """How many of `tokens` the state has read."""
     snapshot_positions: list[int] = field(default_factory=list)
     """Places in the prompt, ascending, at which a step must end."""
+    saved: list[SavedSnapshot] = field(default_factory=list)
+    """Not yet reported."""
 
     @property
     def unread(self) -> int:

@@ -11,7 +11,8 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lwt_server.api.routes import playground
+from lwt_server.api import playground
+from lwt_server.api.error_handlers import error_response
 from lwt_server.errors import ApiError, StartError
 from lwt_server.options import Options
 
@@ -60,7 +61,7 @@ class Gate:
             try:
                 scope.setdefault("state", {})["owner"] = self._admit(scope)
             except ApiError as refusal:
-                return await refusal.response()(scope, receive, send)
+                return await error_response(refusal)(scope, receive, send)
         await self._app(scope, receive, send)
 
     def admits(self, scope: Scope) -> bool:

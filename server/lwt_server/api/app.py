@@ -11,15 +11,14 @@ from lwt_server.api.error_handlers import install_handlers
 from lwt_server.api.request_log import Observed
 from lwt_server.api.routes import chat, completions, playground, responses, status, tokens, trace
 from lwt_server.api.routes import sessions as session_routes
-from lwt_server.catalog.catalog import Catalog
 from lwt_server.pipeline.pipeline import Pipeline
-from lwt_server.pipeline.responses import Responses
 from lwt_server.schema import replies
 from lwt_server.sessions.sessions import Sessions
-from lwt_server.sessions.turns import Turns
+
+App = ASGIApp
 
 
-def create_app(catalog: Catalog, sessions: Sessions, access: Access) -> ASGIApp:
+def create_app(sessions: Sessions, access: Access) -> App:
     errors: dict[int | str, dict[str, Any]] = {
         statuses: {"model": replies.Error, "description": "An error"} for statuses in ("4XX", "5XX")
     }
@@ -32,11 +31,11 @@ def create_app(catalog: Catalog, sessions: Sessions, access: Access) -> ASGIApp:
         redoc_url=None,
     )
     install_handlers(api)
-    pipeline = Pipeline(catalog, sessions.engine, Turns(sessions))
+    catalog, pipeline = sessions.catalog, Pipeline(sessions)
     for router in (
         completions.router(pipeline),
         chat.router(pipeline),
-        responses.router(Responses(pipeline, sessions), sessions),
+        responses.router(pipeline, sessions),
         session_routes.router(catalog, sessions),
         tokens.router(catalog),
         trace.router(catalog, sessions.engine),

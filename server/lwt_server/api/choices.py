@@ -1,58 +1,56 @@
 """The parts of replies that several routes share."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 from fastapi import Request, Response
 
-from lwt_server.api.transport import EventStream, collect, json_reply, to_json
-from lwt_server.errors import ApiError
+from lwt_server.api.events import DONE, Json, chunk, chunk_error_ending
+from lwt_server.api.transport import EventStream, collect, json_reply
 from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
 from lwt_server.schema.common import StreamOptions
 from lwt_server.text.vocabulary import Vocabulary
 
-Json = dict[str, Any]
 
-_DONE = "data: [DONE]\n\n"
+class Kind(NamedTuple):
+    """What a route calls its replies."""
+
+    id_prefix: str
+    object: str
 
 
 async def whole_choices(
-    reply: Reply, request: Request, head: tuple[str, str], choice: Callable[[Delta], Json]
+    reply: Reply, request: Request, kind: Kind, choice: Callable[[Delta], Json]
 ) -> Response:
-    """`head` is the id's prefix and the kind of object."""
     deltas = await collect(reply, request)
     choices = await offload(
         lambda: [msgspec.Raw(msgspec.json.encode(choice(delta))) for delta in deltas],
         logprobs_in(deltas),
     )
-    whole = _head(reply, *head) | {"choices": choices, "usage": _usage(reply)}
+    whole = _head(reply, kind) | {"choices": choices, "usage": _usage(reply)}
     return json_reply(whole)
 
 
 def streamed_choices(
     reply: Reply,
     options: StreamOptions,
-    head: tuple[str, str],
+    kind: Kind,
     choices: Callable[[Delta], Iterable[Json]],
 ) -> Response:
     """A chunk for each of `choices` of each delta."""
-    shared = _head(reply, *head) | ({"usage": None} if options.include_usage else {})
+    shared = _head(reply, kind) | ({"usage": None} if options.include_usage else {})
 
     async def chunks() -> AsyncIterator[str]:
         async for deltas in reply.stream():
-            yield "".join([_data(shared | {"choices": [c]}) for d in deltas for c in choices(d)])
+            yield "".join([chunk(shared | {"choices": [c]}) for d in deltas for c in choices(d)])
         if options.include_usage:
-            yield _data(shared | {"choices": [], "usage": _usage(reply)})
-        yield _DONE
+            yield chunk(shared | {"choices": [], "usage": _usage(reply)})
+        yield DONE
 
-    return EventStream(reply, chunks(), error_ending)
-
-
-def error_ending(error: ApiError) -> str:
-    return _data(error.envelope()) + _DONE
+    return EventStream(reply, chunks(), chunk_error_ending)
 
 
 def logprobs_in(deltas: list[Delta]) -> int:
@@ -95,14 +93,10 @@ class ShownLogprobs:
         return {"token": label, "logprob": logprob, "bytes": list(data)}
 
 
-def _data(payload: Json) -> str:
-    return f"data: {to_json(payload)}\n\n"
-
-
-def _head(reply: Reply, prefix: str, kind: str) -> Json:
+def _head(reply: Reply, kind: Kind) -> Json:
     return {
-        "id": prefix + reply.id,
-        "object": kind,
+        "id": kind.id_prefix + reply.id,
+        "object": kind.object,
         "created": reply.created,
         "model": reply.model.name,
     }

@@ -16,17 +16,27 @@ def install_handlers(app: FastAPI) -> None:
         app.add_exception_handler(kind, _handle)
 
 
+def error_response(error: ApiError, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    if error.status == 409:
+        headers = {"x-should-retry": "true" if error.retry else "false"}
+    elif error.status == 401:
+        headers = {"WWW-Authenticate": "Bearer"}
+    elif error.status in (429, 503):
+        headers = {"Retry-After": "2"}
+    return JSONResponse(error.envelope(), error.status, headers)
+
+
 async def _handle(_: Request, error: Exception) -> JSONResponse:
     match error:
         case ApiError():
-            return error.response()
+            return error_response(error)
         case RequestValidationError():
-            return _explain(error.errors()[0]).response()
+            return error_response(_explain(error.errors()[0]))
         case HTTPException(__cause__=UnicodeError()):
-            return ApiError(400, "The body is not valid UTF-8.").response()
+            return error_response(ApiError(400, "The body is not valid UTF-8."))
         case HTTPException():
-            return ApiError(error.status_code, error.detail).response(error.headers)
-    return ApiError(500, "The server failed; its log has the cause.").response()
+            return error_response(ApiError(error.status_code, error.detail), error.headers)
+    return error_response(ApiError(500, "The server failed; its log has the cause."))
 
 
 def _explain(fault: Mapping[str, Any]) -> ApiError:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
@@ -17,16 +16,13 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, join
 from lwt_server.generation.job import Reply
 from lwt_server.limits import MAX_BODY_BYTES
-from lwt_server.pipeline.pipeline import Caller, MakeJob, Pipeline
-from lwt_server.schema.common import GenerationBody
+from lwt_server.pipeline.pipeline import AnyBody, Pipeline
+from lwt_server.pipeline.plan import Caller
 
 Result = TypeVar("Result")
 
 SEND_SECONDS = 30
 _CLIENT_CLOSED_REQUEST = 499
-
-# ASCII only: some clients split lines at U+2028.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class JsonRoute(APIRoute):
@@ -107,16 +103,12 @@ def affinity_in(request: Request) -> str:
     return str(request.scope["state"].get("affinity", ""))
 
 
-async def caller_of(request: Request, idempotency_key: str | None = None) -> Caller:
-    size = len(await request.body())
-    return Caller(await _owner_of(request), size, idempotency_key, affinity_in(request))
-
-
 async def begin(
-    pipeline: Pipeline, request: Request, body: GenerationBody, make_job: MakeJob, key: str | None
+    pipeline: Pipeline, request: Request, body: AnyBody, idempotency_key: str | None = None
 ) -> Reply:
-    beginning = pipeline.begin(await caller_of(request, key), body, make_job)
-    request.state.reply = reply = await unless_gone(request, beginning)
+    size = len(await request.body())
+    caller = Caller(await _owner_of(request), size, idempotency_key, affinity_in(request))
+    request.state.reply = reply = await unless_gone(request, pipeline.begin(caller, body))
     return reply
 
 

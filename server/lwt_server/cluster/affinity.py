@@ -8,7 +8,7 @@ from hashlib import sha256
 
 import msgspec
 
-from lwt_server.pipeline.responses import ID_PREFIX
+from lwt_server.sessions.responses import ID_PREFIX
 
 _DIGITS = 8
 _SESSION_PATH = re.compile("/v1/sessions/([^/]+)")

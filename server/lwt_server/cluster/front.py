@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from lwt_server.api.access import Access, Gate, guarded
-from lwt_server.api.choices import error_ending
+from lwt_server.api.error_handlers import error_response
+from lwt_server.api.events import ResponseEvents, chunk_error_ending
 from lwt_server.api.request_log import Observed
-from lwt_server.api.routes.responses import error_fields
-from lwt_server.api.transport import SEND_SECONDS, to_json, unless_gone
+from lwt_server.api.transport import SEND_SECONDS, unless_gone
 from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
@@ -64,7 +64,9 @@ class Front:
 
     async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_health = scope["path"] == "/health"
-        reply = health_of_none(self.replicas is None) if is_health else self._failure.response()
+        reply = (
+            health_of_none(self.replicas is None) if is_health else error_response(self._failure)
+        )
         await reply(scope, receive, send)
 
     async def _pass_on(self, replicas: DeploymentHandle, request: Request, relay: "_Relay") -> None:
@@ -151,8 +153,9 @@ class _Relay:
         kind = Headers(raw=self._start["headers"]).get("content-type", "")
         if self.has_ended or not kind.startswith("text/event-stream"):
             return
-        ending = error_ending(error)
         if self._scope["path"] == "/v1/responses":
-            ending = f"event: error\ndata: {to_json({'type': 'error'} | error_fields(error))}\n\n"
+            ending = ResponseEvents().error_ending(error)
+        else:
+            ending = chunk_error_ending(error)
         with contextlib.suppress(ClientDisconnect):
             await self.send([{"type": "http.response.body", "body": ending.encode()}])

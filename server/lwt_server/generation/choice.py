@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Container
 
-from lwt_engine.messages import Score, Update
+from lwt_engine.messages import SavedSnapshot, Score, Update
 from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.generation.job import Prompt
 from lwt_server.generation.stops import StopScanner
@@ -33,8 +33,7 @@ class Choice:
     ) -> None:
         self.sampled: list[int] = []
         self.cached = 0
-        self.ran_to_its_end = False
-        """In the engine, which a stop string may have cut short."""
+        self.saved: list[SavedSnapshot] = []
         self._ended_by_token = self._stopped = False
         self._characters_shown = 0
         self._index, self.prompt, self._vocabulary = index, prompt, vocabulary
@@ -45,6 +44,7 @@ class Choice:
         self._scanner = StopScanner(prompt.stops)
 
     def take(self, update: Update) -> Delta:
+        self.saved += update.saved
         scored = self._score_prompt(update.prompt_scores) if self.prompt.scored else []
         data, finish = b"", update.finish
         if update.token is not None:
@@ -58,7 +58,7 @@ class Choice:
         text, stopped = self._scanner.feed(piece, self._may_stop)
         if finish:
             text += self._scanner.flush()
-            self.ran_to_its_end, self._ended_by_token = bool(update.finish), finish == "stop"
+            self._ended_by_token = finish == "stop"
         self._characters_shown += len(text)
         self._stopped = stopped
         text, self._unsent_echo = self._unsent_echo + text, ""

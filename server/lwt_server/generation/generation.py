@@ -1,9 +1,8 @@
-"""The request pipeline: a job goes to the engine, and comes back as one stream of deltas."""
+"""A job goes to the engine, and comes back as one stream of deltas."""
 
 import asyncio
 import itertools
 import time
-import uuid
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -22,7 +21,7 @@ class Generation:
     """A `Reply` from the engine, queued once constructed."""
 
     def __init__(self, job: Job, engine: EngineClient) -> None:
-        self.id, self.created, self.model = uuid.uuid4().hex, int(time.time()), job.model
+        self.id, self.created, self.model = job.id, int(time.time()), job.model
         self._copies = copies = job.choices_per_prompt
         self._engine, self._inbox = engine, Inbox()
         self._unfinished: dict[int, Choice] = {}

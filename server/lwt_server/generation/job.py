@@ -1,5 +1,6 @@
 """The one internal request that routes translate to, and the deltas they translate from."""
 
+import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -43,6 +44,8 @@ class Job:
     top_logprobs: int | None
     grammar: str | None = None
     stop_tokens: frozenset[int] = frozenset()
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Of its reply."""
 
 
 class Reply(Protocol):

@@ -1,88 +1,75 @@
-"""The one way from a request's body to a reply, with or without a session."""
+"""The one way from a request's body to a running reply: admit it, plan it, and run the plan."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from functools import partial
 
-from lwt_engine.messages import Origin
-from lwt_engine.shared import chain
-from lwt_server.catalog.catalog import Catalog, ServedModel
-from lwt_server.engine_link.client import EngineClient
-from lwt_server.errors import ApiError
+from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.generation import Generation
-from lwt_server.generation.job import Context, Job, Reply
-from lwt_server.offload import Result, offload
-from lwt_server.schema.common import GenerationBody
+from lwt_server.generation.job import Job, Reply
+from lwt_server.offload import offload
+from lwt_server.pipeline.chat import chat_job
+from lwt_server.pipeline.completions import completion_job
+from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan, turn_plan
+from lwt_server.pipeline.responses import response_plan
 from lwt_server.schema.completions import CompletionBody
-from lwt_server.sessions.turns import Turns
-from lwt_server.store.records import Idempotency, Session
+from lwt_server.schema.messages import ChatBody, ResponseBody
+from lwt_server.sessions.claims import Claim
+from lwt_server.sessions.resume import Resumer
+from lwt_server.sessions.sessions import Sessions
+from lwt_server.sessions.turns import Replay, Turn
+from lwt_server.store.records import Idempotency
 
-MakeJob = Callable[[ServedModel, bool], Job]
-"""Takes the model, and whether nothing comes before the prompt."""
-
-
-@dataclass(frozen=True)
-class Caller:
-    owner: str
-    body_bytes: int
-    idempotency_key: str | None = None
-    affinity: str = ""
+AnyBody = CompletionBody | ChatBody | ResponseBody
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    catalog: Catalog
-    engine: EngineClient
-    turns: Turns
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions, self._engine = sessions, sessions.engine
+        self._resumer = Resumer(sessions.database, sessions.engine)
 
-    async def begin(self, caller: Caller, body: GenerationBody, make_job: MakeJob) -> Reply:
-        with self.engine.admitting(caller.body_bytes):
-            return await self._begin(caller, body, make_job)
+    async def begin(self, caller: Caller, body: AnyBody) -> Reply:
+        with self._engine.admitting(caller.body_bytes):
+            if isinstance(body, ResponseBody):
+                return await self._run(await response_plan(caller, body, self._sessions))
+            if body.session is not None:
+                return await self._begin_turn(caller, body, body.session)
+            model = self._sessions.catalog.find(body.model)
+            job = await _job_of(caller, body, model, is_first=True)
+            return await self._run(stateless_plan(caller, body, job))
 
-    async def _begin(self, caller: Caller, body: GenerationBody, make_job: MakeJob) -> Reply:
-        if body.session is None:
-            model = self.catalog.find(body.model)
-            job = await prepare(lambda: make_job(model, True), caller, body, model)
-            return self.stateless(caller, body, job)
+    async def _run(self, plan: Plan) -> Reply:
+        if plan.follows is None:
+            return Generation(plan.job, self._engine)
+        referrer = plan.commit.session.key if plan.commit else ""
+        generation = await self._resumer.resume(plan.follows, plan.job, referrer)
+        return Turn(self._sessions, generation, plan.commit) if plan.commit else generation
 
-        async def turn_job(session: Session, model: ServedModel) -> Job:
-            job = await prepare(lambda: make_job(model, not session.length), caller, body, model)
-            _check_turn(body, job, session)
-            return job
-
-        idempotency = None
+    async def _begin_turn(
+        self, caller: Caller, body: CompletionBody | ChatBody, session_id: str
+    ) -> Reply:
+        """The session is claimed before the plan is made, so that it cannot change meanwhile."""
+        idempotency, claims = None, self._sessions.claims
         if key := caller.idempotency_key:
             idempotency = Idempotency(key, await offload(body.digest, caller.body_bytes))
-        return await self.turns.begin(caller.owner, body.session, idempotency, turn_job)
-
-    def stateless(self, caller: Caller, body: GenerationBody, job: Job) -> Generation:
-        origin = Origin(chain.seed(caller.owner, body.cache_salt)) if body.cache_prompt else None
-        prompts = [replace(prompt, context=Context(origin)) for prompt in job.prompts]
-        return Generation(replace(job, prompts=prompts), self.engine)
-
-
-async def prepare(
-    work: Callable[[], Result],
-    caller: Caller,
-    body: GenerationBody,
-    model: ServedModel,
-    history_bytes: int = 0,
-) -> Result:
-    """Even a short schema can take long to compile, and a short chat to render."""
-    items = caller.body_bytes + history_bytes + (0 if body.output_schema is None else 1 << 16)
-    is_rendered = model.chat_template is not None and not isinstance(body, CompletionBody)
-    return await offload(work, items, may_wait=is_rendered)
+        claim, turn = Claim(caller.owner, session_id, idempotency), None
+        try:
+            session, stored = await claims.take(claim)
+            model = self._sessions.model_of(session)
+            if stored:
+                return Replay(stored, model)
+            job = await _job_of(caller, body, model, is_first=not session.length)
+            turn = await self._run(turn_plan(body, job, session, claim))
+            return turn
+        finally:
+            if turn is None:
+                claims.release(claim, committed=False)
 
 
-def _check_turn(body: GenerationBody, job: Job, session: Session) -> None:
-    salted = chain.seed(session.owner, body.cache_salt)
-    names = None, session.model, job.model.alias
-    for is_wrong, param, message in (
-        (body.model not in names, "model", f"This session is of {session.model}."),
-        (len(job.prompts) > 1, "prompt", "A session takes one prompt at a time."),
-        (body.n > 1, "n", "A session takes one reply; fork it for more."),
-        (not body.store, "store", "A session's turns are stored; fork it to try one out."),
-        (not body.cache_prompt, "cache_prompt", "A session always uses its snapshots."),
-        (body.cache_salt and salted != session.seed, "cache_salt", "It is not this session's."),
-    ):
-        if is_wrong:
-            raise ApiError(400, f"Invalid '{param}': {message}", param)
+async def _job_of(
+    caller: Caller, body: CompletionBody | ChatBody, model: ServedModel, is_first: bool
+) -> Job:
+    """`is_first` if nothing comes before the prompt."""
+    if isinstance(body, ChatBody):
+        work = partial(chat_job, body, model, is_first)
+    else:
+        work = partial(completion_job, body, model, is_first)
+    return await off_the_loop(work, caller, body, model)

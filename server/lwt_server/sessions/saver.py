@@ -79,9 +79,9 @@ class Saver:
         return budget
 
     async def fetch(self, session: Session, model: int) -> Snapshot | None:
-        for point in session.resume.points:
-            if point.length and (found := await self._engine.fetch(model, point.name)):
-                return Snapshot(point, *found)
+        for ref in session.resume.snapshots:
+            if ref.length and (found := await self._engine.fetch(model, ref.name)):
+                return Snapshot(ref, *found)
         return None
 
     def _queue(self, unsaved: _Unsaved) -> None:

@@ -34,13 +34,13 @@ class SnapshotRef(Struct, frozen=True):
 class ResumeInfo(Struct, frozen=True):
     """All that a turn needs while the engine has a snapshot, so that it never reads the log."""
 
-    points: list[SnapshotRef]
+    snapshots: list[SnapshotRef] = field(name="points")
     """The latest first."""
     tail: bytes = b""
-    """The packed tokens after the last of `points`."""
+    """The packed tokens after the last of `snapshots`."""
 
-    def tokens_after(self, point: SnapshotRef) -> bytes:
-        return self.tail[(point.length - self.points[-1].length) * chain.TOKEN_BYTES :]
+    def tokens_after(self, ref: SnapshotRef) -> bytes:
+        return self.tail[(ref.length - self.snapshots[-1].length) * chain.TOKEN_BYTES :]
 
 
 class Session(Struct, frozen=True, kw_only=True):
@@ -67,7 +67,7 @@ class Session(Struct, frozen=True, kw_only=True):
 
 
 class Snapshot(Struct, frozen=True):
-    point: SnapshotRef
+    ref: SnapshotRef
     fingerprint: str
     state: bytes | bytearray
 

@@ -38,7 +38,7 @@ def put(connection: Connection, turn: str, snapshot: Snapshot, budget: int) -> N
         pass
     row = {"turn": turn, "weights": snapshot.fingerprint, "state": snapshot.state, "size": size}
     row |= {"saved_at": time.time_ns(), "checksum": _checksum(snapshot)}
-    connection.execute(snapshots.insert(), row | msgspec.structs.asdict(snapshot.point))
+    connection.execute(snapshots.insert(), row | msgspec.structs.asdict(snapshot.ref))
 
 
 def drop_oldest(connection: Connection, budget: int) -> bool:
@@ -60,4 +60,4 @@ def _has_none(ancestors: CTE) -> ColumnElement[bool]:
 
 
 def _checksum(snapshot: Snapshot) -> int:
-    return zlib.crc32(snapshot.state, zlib.crc32(msgspec.msgpack.encode(snapshot.point)))
+    return zlib.crc32(snapshot.state, zlib.crc32(msgspec.msgpack.encode(snapshot.ref)))

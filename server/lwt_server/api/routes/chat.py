@@ -1,17 +1,19 @@
 """`POST /v1/chat/completions`."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from lwt_server.api.choices import Json, ShownLogprobs, streamed_choices, whole_choices
+from lwt_server.api.choices import Kind, ShownLogprobs, streamed_choices, whole_choices
+from lwt_server.api.events import Json
 from lwt_server.api.transport import IdempotencyKey, JsonRoute, begin, or_events
 from lwt_server.generation.deltas import Delta
-from lwt_server.pipeline.chat import chat_job
 from lwt_server.pipeline.pipeline import Pipeline
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ChatBody
+
+_WHOLE = Kind(id_prefix="chatcmpl-", object="chat.completion")
+_CHUNK = Kind(id_prefix="chatcmpl-", object="chat.completion.chunk")
 
 
 def router(pipeline: Pipeline) -> APIRouter:
@@ -21,7 +23,7 @@ def router(pipeline: Pipeline) -> APIRouter:
     async def create_chat_completion(
         body: ChatBody, request: Request, idempotency_key: IdempotencyKey = None
     ) -> Response:
-        reply = await begin(pipeline, request, body, partial(chat_job, body), idempotency_key)
+        reply = await begin(pipeline, request, body, idempotency_key)
         begun: dict[int, ShownLogprobs] = {}
 
         def logprobs(delta: Delta) -> Json | None:
@@ -51,8 +53,7 @@ def router(pipeline: Pipeline) -> APIRouter:
                 yield plain | {"delta": {}, "finish_reason": delta.finish}
 
         if body.stream:
-            head = "chatcmpl-", "chat.completion.chunk"
-            return streamed_choices(reply, body.stream_options, head, pieces)
-        return await whole_choices(reply, request, ("chatcmpl-", "chat.completion"), whole)
+            return streamed_choices(reply, body.stream_options, _CHUNK, pieces)
+        return await whole_choices(reply, request, _WHOLE, whole)
 
     return routes

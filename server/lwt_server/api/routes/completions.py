@@ -1,19 +1,17 @@
 """`POST /v1/completions`."""
 
-from functools import partial
-
 from fastapi import APIRouter, Request, Response
 
-from lwt_server.api.choices import Json, streamed_choices, whole_choices
+from lwt_server.api.choices import Kind, streamed_choices, whole_choices
+from lwt_server.api.events import Json
 from lwt_server.api.transport import IdempotencyKey, JsonRoute, begin, or_events
 from lwt_server.generation.deltas import Delta, ScoredToken
-from lwt_server.pipeline.completions import completion_job
 from lwt_server.pipeline.pipeline import Pipeline
 from lwt_server.schema import replies
 from lwt_server.schema.completions import CompletionBody
 from lwt_server.text.vocabulary import Vocabulary
 
-_HEAD = "cmpl-", "text_completion"
+_KIND = Kind(id_prefix="cmpl-", object="text_completion")
 
 
 def router(pipeline: Pipeline) -> APIRouter:
@@ -23,7 +21,7 @@ def router(pipeline: Pipeline) -> APIRouter:
     async def create_completion(
         body: CompletionBody, request: Request, idempotency_key: IdempotencyKey = None
     ) -> Response:
-        reply = await begin(pipeline, request, body, partial(completion_job, body), idempotency_key)
+        reply = await begin(pipeline, request, body, idempotency_key)
         vocabulary, scoring = reply.model.vocabulary, body.logprobs is not None
 
         def choice(delta: Delta) -> Json:
@@ -35,8 +33,8 @@ def router(pipeline: Pipeline) -> APIRouter:
             }
 
         if body.stream:
-            return streamed_choices(reply, body.stream_options, _HEAD, lambda d: [choice(d)])
-        return await whole_choices(reply, request, _HEAD, choice)
+            return streamed_choices(reply, body.stream_options, _KIND, lambda d: [choice(d)])
+        return await whole_choices(reply, request, _KIND, choice)
 
     return routes
 

@@ -1,25 +1,15 @@
 """The playground's files. They hold nothing of a user's, so they need no key."""
 
-from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, Request, Response
 
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+from lwt_server.api.playground import FILES, MEDIA_TYPES
+
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
-}
-FILES = {
-    "/" if file.name == "index.html" else f"/playground/{file.name}": file
-    for file in (files("lwt_server.api") / "playground").iterdir()
-    if PurePath(file.name).suffix in _TYPES
 }
 
 
@@ -28,7 +18,7 @@ def router() -> APIRouter:
 
     async def page(request: Request) -> Response:
         file = FILES[request.scope["route"].path]
-        kind = _TYPES[PurePath(file.name).suffix]
+        kind = MEDIA_TYPES[PurePath(file.name).suffix]
         return Response(file.read_bytes(), headers=_HEADERS, media_type=kind)
 
     for path in FILES:

@@ -1,43 +1,47 @@
 """`/v1/responses`, for text."""
 
-import itertools
 import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from lwt_server.api.choices import Json, ShownLogprobs, logprobs_in, page
+from lwt_server.api.choices import ShownLogprobs, logprobs_in, page
+from lwt_server.api.events import Json, ResponseEvents, to_json
 from lwt_server.api.transport import (
     EventStream,
     JsonRoute,
     Owner,
-    caller_of,
+    begin,
     collect,
     json_reply,
     or_events,
-    to_json,
-    unless_gone,
 )
 from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, Usage
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
-from lwt_server.pipeline.responses import ID_PREFIX, Responses, StoredRequest
+from lwt_server.pipeline.pipeline import Pipeline
+from lwt_server.pipeline.responses import repeated_fields
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ResponseBody
+from lwt_server.sessions.responses import ID_PREFIX, find_response
 from lwt_server.sessions.sessions import Sessions
+from lwt_server.store.log import previous_not_found
 from lwt_server.text.vocabulary import Vocabulary
 
 
-def router(responses: Responses, sessions: Sessions) -> APIRouter:
+def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
     routes = APIRouter(prefix="/v1/responses", route_class=JsonRoute)
 
     @routes.post("", responses=or_events(replies.Response))
     async def create_response(body: ResponseBody, request: Request) -> Response:
-        reply, asked = await unless_gone(request, responses.begin(await caller_of(request), body))
-        request.state.reply = reply
-        begun = _begun(reply.id, reply.created, asked)
+        try:
+            reply = await begin(pipeline, request, body)
+        except ApiError as error:
+            # The only response that this route looks up is the previous one.
+            raise (previous_not_found() if error.code == "response_not_found" else error) from None
+        begun = _begun(reply.id, reply.created, repeated_fields(body, reply.model))
         if body.stream:
             return _stream(reply, begun)
         (delta,) = await collect(reply, request)
@@ -47,10 +51,12 @@ def router(responses: Responses, sessions: Sessions) -> APIRouter:
     async def get_response(
         response_id: str, owner: Owner, stream: Literal["false", "False"] = "false"
     ) -> Response:
-        session, asked, reply = await responses.find(owner, response_id)
+        session, stored, reply = await find_response(sessions.database, owner, response_id)
         (delta,) = reply.deltas
         vocabulary = sessions.model_of(session).vocabulary if delta.scored else None
-        return await _whole(_begun(reply.id, reply.created, asked), delta, reply.usage, vocabulary)
+        return await _whole(
+            _begun(reply.id, reply.created, stored.repeated), delta, reply.usage, vocabulary
+        )
 
     @routes.delete("/{response_id}", response_model=replies.Deleted)
     async def delete_response(response_id: str, owner: Owner) -> Json:
@@ -65,9 +71,9 @@ def router(responses: Responses, sessions: Sessions) -> APIRouter:
         after: str | None = None,
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
-        _, asked, reply = await responses.find(owner, response_id)
-        items = {f"msg_{reply.id}_{i}": message for i, message in enumerate(asked.messages)}
-        ids = list(items)[:: -1 if order == "desc" else 1]
+        _, stored, reply = await find_response(sessions.database, owner, response_id)
+        items = {f"msg_{reply.id}_{i}": message for i, message in enumerate(stored.messages)}
+        ids = list(reversed(items) if order == "desc" else items)
         if after and after not in items:
             raise ApiError(404, "This response has no such item.", "after")
         first = ids.index(after) + 1 if after else 0
@@ -87,13 +93,11 @@ async def _whole(
 
 
 def _stream(reply: Reply, begun: Json) -> Response:
-    numbers, item = itertools.count(), _message(begun, "in_progress", [])
+    item, stream = _message(begun, "in_progress", []), ResponseEvents(begun)
     place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
 
     def event(kind: str, **fields: object) -> str:
-        kind = kind if kind == "error" else f"response.{kind}"
-        payload = {"type": kind, "sequence_number": next(numbers)} | fields
-        return f"event: {kind}\ndata: {to_json(payload)}\n\n"
+        return stream.event(f"response.{kind}", **fields)
 
     # Four closing events repeat all the logprobs, so they are encoded once and put in for this.
     marker = uuid.uuid4().hex
@@ -125,21 +129,11 @@ def _stream(reply: Reply, begun: Json) -> Response:
         ):
             yield closing.replace(to_json(marker), ",".join(logprobs))
 
-    def error_events(error: ApiError) -> str:
-        cause = {"code": "server_error", "message": str(error)}
-        failed = event("failed", response=begun | {"status": "failed", "error": cause})
-        return failed + event("error", **error_fields(error))
-
-    return EventStream(reply, events(), error_events)
+    return EventStream(reply, events(), stream.error_ending)
 
 
-def error_fields(error: ApiError) -> Json:
-    """The flat form is the specification's, and the nested one is what makes the SDKs raise."""
-    return {"code": error.code, "message": str(error), "param": error.param, **error.envelope()}
-
-
-def _begun(reply_id: str, created: int, asked: StoredRequest) -> Json:
-    return asked.repeated | {
+def _begun(reply_id: str, created: int, repeated: Json) -> Json:
+    return repeated | {
         "id": ID_PREFIX + reply_id,
         "object": "response",
         "created_at": created,

@@ -5,13 +5,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
 
-from lwt_server.api.choices import Json, page
+from lwt_server.api.choices import page
+from lwt_server.api.events import Json
 from lwt_server.api.transport import JsonRoute, Owner, affinity_in, limited
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.offload import offload
 from lwt_server.schema import replies
 from lwt_server.schema.sessions import ForkBody, SessionBody, SessionId
-from lwt_server.sessions import export_format
+from lwt_server.sessions import export_format, transfer
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.store import log
 from lwt_server.store.records import Session
@@ -65,7 +66,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
 
     @routes.get("/{session_id}/export", response_class=Response, responses={200: _FILE})
     async def export_session(owner: Owner, session_id: str, state: bool = True) -> Response:
-        export = await sessions.export(owner, session_id, with_state=state)
+        export = await transfer.export_session(sessions, owner, session_id, with_state=state)
         data = await offload(export.encode, export.size)
         # Only an id that passed `SessionId` gets this far, so it is safe in a header.
         name = {"Content-Disposition": f'attachment; filename="{session_id}.safetensors"'}
@@ -77,7 +78,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         max_bytes = export_format.max_bytes(served.config for served in catalog.models.values())
         data = await Request(request.scope, limited(request, max_bytes)).body()
         export = await offload(lambda: export_format.Export.decode(data), len(data))
-        return _describe(await sessions.import_(owner, id, model, export))
+        return _describe(await transfer.import_session(sessions, owner, id, model, export))
 
     routes.add_api_route(
         "/import",

@@ -4,7 +4,7 @@ import prometheus_client
 from fastapi import APIRouter, Response
 
 from lwt_server import metrics
-from lwt_server.api.choices import Json
+from lwt_server.api.events import Json
 from lwt_server.api.transport import json_reply
 from lwt_server.catalog.catalog import Catalog, ServedModel
 from lwt_server.schema import replies

@@ -1,0 +1,77 @@
+"""What sessions ask of the store in one transaction, made of the queries beside this file."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from lwt_server.store import log, snapshots
+from lwt_server.store.records import Kind, Session, SnapshotRef, StoredReply, new_key, now
+
+
+class StartingPoint(NamedTuple):
+    """A state, and the rest of a session's log after it."""
+
+    ref: SnapshotRef
+    packed_tokens: bytes
+    state: bytes | bytearray | None = None
+    """None if it is the empty state, or if the engine should have it."""
+
+
+def find_with_reply(
+    connection: Connection, owner: str, session_id: str, kind: Kind, reply_key: str | None
+) -> tuple[Session, StoredReply | None]:
+    session = log.find(connection, owner, session_id, kind)
+    return session, None if reply_key is None else log.find_reply(connection, session, reply_key)
+
+
+def find_with_tokens(
+    connection: Connection, owner: str, session_id: str, last: int | None = None
+) -> tuple[Session, bytes]:
+    """With its whole log, or that many of the last tokens."""
+    session = log.find(connection, owner, session_id)
+    start = 0 if last is None else max(0, session.length - last)
+    return session, log.tokens_from(connection, session, start)
+
+
+def starting_point(
+    connection: Connection, session: Session, fingerprint: str, max_length: int
+) -> StartingPoint:
+    """The stored snapshot if it has read at most `max_length` tokens, and else the empty state."""
+    snapshot = snapshots.latest(connection, session, fingerprint)
+    if snapshot is None or snapshot.ref.length > max_length:
+        return StartingPoint(SnapshotRef(0, session.seed), log.tokens_from(connection, session, 0))
+    tokens = log.tokens_from(connection, session, snapshot.ref.length)
+    return StartingPoint(snapshot.ref, tokens, snapshot.state)
+
+
+def commit_turn(
+    connection: Connection,
+    before: Session,
+    after: Session,
+    packed_tokens: bytes,
+    replies: dict[str, StoredReply],
+    is_new: bool,
+) -> None:
+    """`replies` are kept under their idempotency keys."""
+    if is_new:
+        log.create(connection, before)
+    log.append(connection, before, after, packed_tokens, has_key=bool(replies))
+    for key, reply in replies.items():
+        log.add_reply(connection, after, key, reply)
+
+
+def fork(
+    connection: Connection, owner: str, parent_id: str, child_id: str
+) -> tuple[Session, Session]:
+    """Returns the parent and the child."""
+    parent = log.find(connection, owner, parent_id)
+    child = replace(parent, key=new_key(), id=child_id, created_at=now(), updated_at=now())
+    log.create(connection, child)
+    return parent, child
+
+
+def delete(connection: Connection, owner: str, session_id: str, kind: Kind) -> Session:
+    session = log.find(connection, owner, session_id, kind)
+    log.delete(connection, session)
+    return session
