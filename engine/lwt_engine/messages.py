@@ -57,6 +57,8 @@ class Request(Struct, frozen=True):
     """In llguidance's form. It decides when EOS may come, so `min_tokens` does not apply."""
     position: int = 0
     """How many tokens the state has read before `prompt`."""
+    owner: str = ""
+    """Slots and steps are shared equally among owners."""
 
 
 class Score(Struct, array_like=True, gc=False):

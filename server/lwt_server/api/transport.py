@@ -107,7 +107,8 @@ async def begin(
     pipeline: Pipeline, request: Request, body: AnyBody, idempotency_key: str | None = None
 ) -> Reply:
     size = len(await request.body())
-    caller = Caller(await _owner_of(request), size, idempotency_key, affinity_in(request))
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+    caller = Caller(await _owner_of(request), size, idempotency_key, affinity_in(request), is_retry)
     request.state.reply = reply = await unless_gone(request, pipeline.begin(caller, body))
     return reply
 

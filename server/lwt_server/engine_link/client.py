@@ -75,7 +75,7 @@ class EngineClient:
         return "draining" if self.is_draining and self._state == "ok" else self._state
 
     @contextlib.contextmanager
-    def admitting(self, body_bytes: int) -> Iterator[None]:
+    def admitting(self, owner: str, body_bytes: int) -> Iterator[None]:
         """A place in the queue while a new request is prepared. It may submit even in a drain."""
         if self.status != "ok":
             raise self._unavailable()

@@ -20,7 +20,7 @@ _BATCH_TOKENS = 256
 class Generation:
     """A `Reply` from the engine, queued once constructed."""
 
-    def __init__(self, job: Job, engine: EngineClient) -> None:
+    def __init__(self, job: Job, engine: EngineClient, owner: str) -> None:
         self.id, self.created, self.model = job.id, int(time.time()), job.model
         self._copies = copies = job.choices_per_prompt
         self._engine, self._inbox = engine, Inbox()
@@ -42,6 +42,7 @@ class Generation:
                 origin=None if follows else prompt.context.origin,
                 shares_prompt_with=requests[index - copy].id if follows else None,
                 grammar=job.grammar,
+                owner=owner,
                 position=prompt.context.skipped + (len(tokens) - 1 if follows else 0),
             )
             requests.append(request)

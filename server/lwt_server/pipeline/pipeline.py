@@ -27,18 +27,18 @@ class Pipeline:
         self._resumer = Resumer(sessions.database, sessions.engine)
 
     async def begin(self, caller: Caller, body: AnyBody) -> Reply:
-        with self._engine.admitting(caller.body_bytes):
+        with self._engine.admitting(caller.owner, caller.body_bytes):
             if isinstance(body, ResponseBody):
-                return await self._run(await response_plan(caller, body, self._sessions))
+                return await self._run(caller, await response_plan(caller, body, self._sessions))
             if body.session is not None:
                 return await self._begin_turn(caller, body, body.session)
             model = self._sessions.catalog.find(body.model)
             job = await _job_of(caller, body, model, is_first=True)
-            return await self._run(stateless_plan(caller, body, job))
+            return await self._run(caller, stateless_plan(caller, body, job))
 
-    async def _run(self, plan: Plan) -> Reply:
+    async def _run(self, caller: Caller, plan: Plan) -> Reply:
         if plan.follows is None:
-            return Generation(plan.job, self._engine)
+            return Generation(plan.job, self._engine, caller.owner)
         referrer = plan.commit.session.key if plan.commit else ""
         generation = await self._resumer.resume(plan.follows, plan.job, referrer)
         return Turn(self._sessions, generation, plan.commit) if plan.commit else generation
@@ -57,7 +57,7 @@ class Pipeline:
             if stored:
                 return Replay(stored, model)
             job = await _job_of(caller, body, model, is_first=not session.length)
-            turn = await self._run(turn_plan(body, job, session, claim))
+            turn = await self._run(caller, turn_plan(body, job, session, claim))
             return turn
         finally:
             if turn is None:

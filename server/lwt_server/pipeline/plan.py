@@ -23,6 +23,8 @@ class Caller:
     idempotency_key: str | None = None
     affinity: str = ""
     """The key that a cluster routed the request by, if any."""
+    is_retry: bool = False
+    """Whether the client says that it has sent this request before."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Plan:
 
 
 def stateless_plan(caller: Caller, body: GenerationBody, job: Job) -> Plan:
-    origin = Origin(chain.seed(caller.owner, body.cache_salt)) if body.cache_prompt else None
+    origin = Origin(chain.seed(caller.owner, body.stateless_salt)) if body.cache_prompt else None
     prompts = [replace(prompt, context=Context(origin)) for prompt in job.prompts]
     return Plan(replace(job, prompts=prompts))
 

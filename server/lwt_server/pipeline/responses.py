@@ -133,7 +133,7 @@ def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -
         return chain.seed(caller.owner, import_id=new_key())
     if previous and not body.cache_salt:
         return previous.session.seed
-    return chain.seed(caller.owner, body.cache_salt)
+    return chain.seed(caller.owner, body.stateless_salt)
 
 
 def _shares_states(previous: StoredResponse, session: Session) -> bool:

@@ -44,9 +44,13 @@ class TraceRun:
     updates: list[Update]
 
     @classmethod
-    async def of(cls, tokens: list[int], model: ServedModel, engine: EngineClient) -> "TraceRun":
+    async def of(
+        cls, tokens: list[int], model: ServedModel, engine: EngineClient, owner: str = ""
+    ) -> "TraceRun":
         # The last token is read only to choose one more.
-        request = Request(next(request_ids), tokens, 1, top_logprobs=0, score_prompt=True)
+        request = Request(
+            next(request_ids), tokens, 1, top_logprobs=0, score_prompt=True, owner=owner
+        )
         inbox, updates = Inbox(), list[Update]()
         engine.submit(model.index, [request], inbox, traced=True)
         try:

@@ -147,6 +147,8 @@ class GenerationBody(Body):
     store: bool = True
     cache_prompt: bool = True
     cache_salt: Salt = ""
+    safety_identifier: Salt = ""
+    user: Salt = ""
 
     @field_validator("min_tokens")
     @classmethod
@@ -160,6 +162,11 @@ class GenerationBody(Body):
         return self.response_format.as_schema if self.response_format else None
 
     @property
+    def stateless_salt(self) -> str:
+        """Or `cached_tokens` would let an app's users guess each other's prompts."""
+        return self.cache_salt or self.safety_identifier or self.user
+
+    @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
@@ -169,7 +176,9 @@ class GenerationBody(Body):
 
     def digest(self) -> bytes:
         """Of what is asked, however it is to be sent. Stores hold it, so defaults are left out."""
-        fields = self.model_dump(exclude={"stream", "stream_options"}, exclude_defaults=True)
+        fields = self.model_dump(
+            exclude={"stream", "stream_options", "safety_identifier", "user"}, exclude_defaults=True
+        )
         return sha256(json.dumps(fields, sort_keys=True).encode()).digest()
 
     def sampling(self, temperature: float = 1, repetition_penalty: float = 1) -> Sampling:

@@ -52,7 +52,7 @@ class Resumer:
             origin = Origin(ref.name, ref.length == 0, referrer, view)
             context = Context(origin, ref.length, chain.unpack(packed_tokens))
             resumed = replace(job, prompts=[replace(prompt, context=context)])
-            generation = Generation(resumed, self._engine)
+            generation = Generation(resumed, self._engine, session.owner)
             if await generation.is_admitted():
                 return generation
         raise ApiError(503, "The engine was restarted; try again shortly.")

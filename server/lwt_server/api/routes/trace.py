@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from lwt_server.api.transport import JsonRoute, json_reply, unless_gone
+from lwt_server.api.transport import JsonRoute, Owner, json_reply, unless_gone
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.offload import offload
@@ -15,11 +15,11 @@ def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.post("/v1/trace", responses={200: {"model": replies.Trace}})
-    async def trace(body: TraceBody, request: Request) -> Response:
+    async def trace(body: TraceBody, request: Request, owner: Owner) -> Response:
         model, size = catalog.find(body.model), len(body.prompt)
-        with engine.admitting(size):
+        with engine.admitting(owner, size):
             tokens = await offload(lambda: tokens_to_trace(body.prompt, model), size)
-        run = await unless_gone(request, TraceRun.of(tokens, model, engine))
+        run = await unless_gone(request, TraceRun.of(tokens, model, engine, owner))
         numbers = len(tokens) * model.config.layers * max(1, model.config.timescales)
         return await offload(lambda: json_reply(run.report()), numbers)
 
