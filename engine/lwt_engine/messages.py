@@ -57,6 +57,8 @@ class Request(Struct, frozen=True):
     """In llguidance's form. It decides when EOS may come, so `min_tokens` does not apply."""
     position: int = 0
     """How many tokens the state has read before `prompt`."""
+    owner: str = ""
+    """Slots and steps are shared equally among owners."""
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -77,6 +79,12 @@ class Trace(Struct, array_like=True, gc=False):
     expert_count: int
 
 
+class SavedSnapshot(Struct, array_like=True, gc=False):
+    length: int
+    """How many tokens its state has read in all."""
+    name: bytes
+
+
 class Update(Struct, array_like=True, gc=False):
     """What one step did for one request."""
 
@@ -92,3 +100,5 @@ class Update(Struct, array_like=True, gc=False):
     fault: Fault | None = None
     """Whose the error is, unless the engine's."""
     trace: Trace | None = None
+    saved: list[SavedSnapshot] = []
+    """On a request's first token and its last update: the snapshots taken since, in order."""
