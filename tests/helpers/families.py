@@ -1,13 +1,21 @@
-"""Small Mamba-2 folders with the usual tokenizers and templates, and microgpt files."""
+"""Small models of every family, the usual tokenizers and templates, and microgpt files."""
 
 import json
 
 import numpy as np
+from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from lwt_engine.diagnostics.untrained import save_untrained
+from benchmarks.untrained import write_untrained
+from lwt_engine.diagnostics.untrained import LWT_80M, MICROGPT, save_untrained
+from lwt_engine.shared.configs.granite import GraniteConfig
+from lwt_engine.shared.configs.lfm2 import Lfm2Config
+from lwt_engine.shared.configs.llama import LlamaConfig
 from lwt_engine.shared.configs.mamba2 import Mamba2Config
+from lwt_engine.shared.configs.nemotron_h import NemotronHConfig
+from lwt_engine.shared.configs.qwen3_5 import Qwen35Config
+from lwt_engine.shared.configs.rope import Rope
 
 MAMBA = Mamba2Config(
     model_type="mamba2",
@@ -21,6 +29,64 @@ MAMBA = Mamba2Config(
     bos_token_id=1,
     eos_token_id=0,
 )
+_SMALL = {"vocab_size": 330, "dim": 32, "bos_token_id": 0, "eos_token_id": 0}
+_ATTENDING = _SMALL | {"heads": 4, "kv_heads": 2, "head_dim": 16, "window": 2048}
+TINY_CONFIGS = {
+    "lwt": replace(
+        LWT_80M, **_SMALL, layers=1, heads=1, head_dim=16, banks=2, experts=4, expert_dim=8
+    ),
+    "mamba2": replace(MAMBA, **_SMALL),
+    "microgpt": replace(MICROGPT, **_SMALL, layers=2, heads=2, window=48),
+    "llama": LlamaConfig(
+        model_type="llama", **_ATTENDING, layers=2, mlp_dim=48, rope=Rope(rope_theta=1e4)
+    ),
+    "qwen3_5": Qwen35Config(
+        model_type="qwen3_5",
+        **_ATTENDING,
+        layers=3,
+        layer_types=("linear_attention", "full_attention", "linear_attention"),
+        mlp_dim=48,
+        rope=Rope(rope_theta=1e4, partial_rotary_factor=0.5),
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+        tie_word_embeddings=True,
+    ),
+    "lfm2": Lfm2Config(
+        model_type="lfm2",
+        **_ATTENDING,
+        layers=2,
+        layer_types=("conv", "full_attention"),
+        intermediate_size=64,
+        block_multiple_of=16,
+        rope=Rope(rope_theta=1e4),
+    ),
+    "granitemoehybrid": GraniteConfig(
+        model_type="granitemoehybrid",
+        **_ATTENDING,
+        layers=2,
+        layer_types=("mamba", "attention"),
+        mlp_dim=48,
+        mamba_n_heads=4,
+        mamba_d_state=16,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.7,
+        attention_multiplier=0.2,
+        logits_scaling=1.5,
+    ),
+    "nemotron_h": NemotronHConfig(
+        model_type="nemotron_h",
+        **_ATTENDING,
+        layers=3,
+        layer_types=("mamba", "attention", "mlp"),
+        mlp_dim=48,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        n_groups=2,
+        ssm_state_size=16,
+    ),
+}
 SPECIAL = ["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "[INST]", "[/INST]"]
 ENDS = {"config.json": 0, "tokenizer_config.json": 2, "generation_config.json": 4}
 ALPHABET = ["a", "b", " ", "\n", "é", "日", "😊", "\u0301"]
@@ -99,6 +165,14 @@ TEMPLATES = {
     "llama": (sentencepiece, _LLAMA),
     "mistral": (sentencepiece, _MISTRAL),
 }
+
+
+def write_tiny(folder, family, template=None, spare_rows=10, **changes):
+    """A folder that can be served. Token 0 is the end, and a byte of text is a token."""
+    write_untrained(folder, replace(TINY_CONFIGS[family], **changes), spare_rows)
+    if template:
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
+    return folder
 
 
 def write_mamba(folder, make_tokenizer, template):

@@ -50,7 +50,7 @@ def load(folder):
     ("change", "message"),
     [
         ({"format": 2}, "format"),
-        ({"model_type": "llama"}, "model_type"),
+        ({"model_type": "gpt2"}, "model_type"),
         ({"dim": 0}, "dim"),
         ({"dim": 64}, r"has shape \[330, 72\], but config.json implies \[330, 64\]"),
         ({"layers": 3}, "lacks the tensor layers.2"),

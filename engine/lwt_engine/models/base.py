@@ -1,8 +1,8 @@
 """What every family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,11 @@ class Model(ABC, Generic[Config, Matrix]):
         """Every tensor of a checkpoint. Matrices are [outputs, inputs]."""
 
     @staticmethod
+    def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+        """Or else the tensor stays in float32."""
+        return len(shape) == 2
+
+    @staticmethod
     def stored_names(config: Config, names: Collection[str]) -> tuple[Config, dict[str, str]]:
         """The config as a checkpoint's tensor names settle it, and what each is called there."""
         return config, {name: name for name in names}
@@ -51,23 +56,38 @@ AnyModel = Model[Any, Any]
 
 
 class Loader(Generic[Matrix]):
-    """Hands a checkpoint's tensors to a back end."""
+    """Hands copies of a checkpoint's tensors to a back end, so that no file stays mapped."""
 
     def __init__(self, read: ReadTensor, ops: Ops[Matrix], dtype: torch.dtype | None) -> None:
         self._read, self._ops, self._dtype = read, ops, dtype
+        self.device = ops.device
+
+    def under(self, prefix: str) -> Self:
+        """A loader that puts this before every name."""
+        return type(self)(lambda name: self._read(prefix + name), self._ops, self._dtype)
 
     def matrix(self, *names: str, dtype: torch.dtype | None = None) -> Matrix:
         """Several are joined along their outputs."""
-        return self._ops.pack(torch.cat([self._read(n) for n in names]), dtype or self._dtype)
+        return self.matrix_in_order(names, None, dtype)
 
-    def floats(self, name: str) -> Tensor:
-        return self._read(name).to(self._ops.device, torch.float32).contiguous()
+    def matrix_in_order(
+        self, names: Sequence[str], order: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Matrix:
+        joined = torch.cat([self._read(name) for name in names])
+        return self._ops.pack(joined if order is None else joined[order], dtype or self._dtype)
+
+    def floats(self, *names: str) -> Tensor:
+        return torch.cat([self._read(name) for name in names]).to(self.device, torch.float32)
 
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.floats(name), eps)
 
     def constant(self, value: float, size: int) -> Tensor:
-        return torch.full((size,), float(value), device=self._ops.device)
+        return torch.full((size,), float(value), device=self.device)
+
+    def unit_length(self, size: int, heads: int, min_squared_length: float) -> Norm:
+        """The norm that gives each of a row's heads a length of 1."""
+        return Norm(self.constant(size**-0.5, heads * size), min_squared_length / size)
 
 
 def in_each_layer(prefix: str, layers: int, shapes: Shapes) -> Shapes:

@@ -1,8 +1,9 @@
 """Reads and writes the weights of a model folder."""
 
 import hashlib
+import json
+import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from lwt_engine.errors import ModelError
 from lwt_engine.models.base import Model
 from lwt_engine.models.families import FAMILIES
 from lwt_engine.ops.interface import Matrix, Ops
+from lwt_engine.ops.quantization import BLOCK
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.shared.configs.read import read_config
 from lwt_engine.shared.files import WEIGHTS_FILE, open_tensors, weight_files
@@ -22,36 +24,61 @@ _NOT_IN_THE_STATE = ("bos_token_id", "eos_token_id", "template", "sampling")
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
-    """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
-    config, paths = read_config(folder), weight_files(folder)
-    family = FAMILIES[config.model_type]
-    limit = family.matrix_type or torch.float16
+class Checkpoint:
+    """A folder's tensors by the names that its family uses, checked against its config."""
 
-    def read_tensor(name: str) -> Tensor:
-        path = homes[stored[name]]
-        tensor: Tensor = files[path].get_tensor(stored[name])
-        if tensor.shape != shapes[name]:
-            raise ModelError(
-                f"{name} in {path} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shapes[name])}."
-            )
-        check_floats(f"{name} in {path}", tensor, limit)
-        # A copy, or the model would keep the file mapped and change when the file does.
-        return tensor.clone()
-
-    with ExitStack() as stack:
-        files = {path: stack.enter_context(open_tensors(path)) for path in paths}
-        homes = {name: path for path in paths for name in files[path].keys()}  # noqa: SIM118
-        config, stored = family.stored_names(config, homes)
-        shapes = family.tensor_shapes(config)
-        if missing := shapes.keys() - stored.keys():
+    def __init__(self, folder: Path) -> None:
+        config, paths = read_config(folder), weight_files(folder)
+        self.family = FAMILIES[config.model_type]
+        self._homes: dict[str, Path] = {}
+        for path in paths:
+            with open_tensors(path) as file:
+                self._homes |= dict.fromkeys(file.keys(), path)
+        self.config, self._stored = self.family.stored_names(config, self._homes)
+        self.shapes = self.family.tensor_shapes(self.config)
+        if missing := self.shapes.keys() - self._stored.keys():
             where = paths[0] if len(paths) == 1 else folder
             raise ModelError(f"{where} lacks the tensor {min(missing)}.")
-        if extra := stored.keys() - shapes.keys():
-            name = stored[min(extra)]
-            raise ModelError(f"{homes[name]} holds {name}, which config.json has no place for.")
-        return family(config, read_tensor, ops)
+        if extra := self._stored.keys() - self.shapes.keys():
+            name = self._stored[min(extra)]
+            home = self._homes[name]
+            raise ModelError(f"{home} holds {name}, which config.json has no place for.")
+
+    def read(self, name: str) -> Tensor:
+        """A view of the file, with a mapping of its own that goes when the tensor does."""
+        path, shape = self._homes[self._stored[name]], self.shapes[name]
+        with open_tensors(path) as file:
+            tensor: Tensor = file.get_tensor(self._stored[name])
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{name} in {path} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}."
+            )
+        check_floats(f"{name} in {path}", tensor, self.served_type(name, torch.float16))
+        return tensor
+
+    def served_type(self, name: str, weight_format: torch.dtype) -> torch.dtype:
+        if self.family.is_matrix(name, self.shapes[name]):
+            return self.family.matrix_type or weight_format
+        return torch.float32
+
+
+def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
+    """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
+    checkpoint = Checkpoint(folder)
+    return checkpoint.family(checkpoint.config, checkpoint.read, ops)
+
+
+def weight_bytes(folder: Path, weight_format: torch.dtype = torch.float16) -> int:
+    """The memory that the loaded weights will take, but for padding. It reads only headers."""
+    checkpoint, total = Checkpoint(folder), 0
+    for name, (*outputs, inputs) in checkpoint.shapes.items():
+        dtype = checkpoint.served_type(name, weight_format)
+        row = inputs * dtype.itemsize
+        if dtype == torch.int8:
+            row = math.ceil(inputs / BLOCK) * (BLOCK + torch.float16.itemsize)
+        total += math.prod(outputs) * row
+    return total
 
 
 def check_floats(label: str, tensor: Tensor, limit: torch.dtype) -> None:
@@ -72,6 +99,8 @@ def fingerprint(folder: Path, weight_format: torch.dtype = torch.float16) -> str
         for key in msgspec.structs.fields(config)
         if key.name not in _NOT_IN_THE_STATE and getattr(config, key.name) != key.default
     }
+    if config.kv:
+        wiring["kv"] = config.kv
     digest = hashlib.sha256()
     for path in weight_files(folder):
         with path.open("rb") as file:
@@ -83,11 +112,15 @@ def fingerprint(folder: Path, weight_format: torch.dtype = torch.float16) -> str
 
 def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:
     """Write the config and the weights, as they are served. The tokenizer is the caller's."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_bytes(msgspec.json.format(msgspec.json.encode(config)) + b"\n")
+    save_config(folder, config)
     dtype = FAMILIES[config.model_type].matrix_type or torch.float16
     rounded = {name: weight.detach().to(dtype).contiguous() for name, weight in weights.items()}
     (folder / WEIGHTS_FILE).write_bytes(save(rounded))
+
+
+def save_config(folder: Path, config: ModelConfig) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config.published(), indent=2) + "\n")
 
 
 def _name(dtype: torch.dtype) -> str:

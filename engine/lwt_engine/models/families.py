@@ -1,12 +1,14 @@
-"""The model for each `model_type` of `config.CONFIGS`."""
+"""The model for each config."""
 
 from lwt_engine.models.base import AnyModel, Shapes
+from lwt_engine.models.decoder import Decoder
 from lwt_engine.models.lwt import LWT
-from lwt_engine.models.mamba2 import Mamba2
 from lwt_engine.models.microgpt import MicroGPT
 from lwt_engine.shared.configs.base import ModelConfig
+from lwt_engine.shared.configs.read import CONFIGS
 
-FAMILIES: dict[str, type[AnyModel]] = {"lwt": LWT, "mamba2": Mamba2, "microgpt": MicroGPT}
+FAMILIES: dict[str, type[AnyModel]] = dict.fromkeys(CONFIGS, Decoder)
+FAMILIES |= {"lwt": LWT, "microgpt": MicroGPT}
 
 
 def tensor_shapes(config: ModelConfig) -> Shapes:

@@ -54,6 +54,10 @@ class LWT(Model[LWTConfig, Matrix]):
         outer: Shapes = {"embed": (config.vocab_size, dim), "final_norm": (dim,)}
         return outer | in_each_layer("layers.{}.", config.layers, layer)
 
+    @staticmethod
+    def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+        return len(shape) > 1 and not name.endswith("premix_norm")
+
     def _load(self, load: Loader[Matrix]) -> None:
         config, eps = self.config, self.config.norm_eps
 
@@ -80,9 +84,8 @@ class LWT(Model[LWTConfig, Matrix]):
         self.head = load.matrix("embed")
         self.layers = [layer(f"layers.{index}.") for index in range(config.layers)]
         self.final_norm = load.norm("final_norm", eps)
-        size = config.head_dim
-        gain = load.constant(size**-0.5, 2 * config.heads * size)
-        self._to_unit_length = Norm(gain, _MIN_SQUARED_LENGTH / size)
+        heads = 2 * config.heads
+        self._to_unit_length = load.unit_length(config.head_dim, heads, _MIN_SQUARED_LENGTH)
 
     def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         ops = self.ops

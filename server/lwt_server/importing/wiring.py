@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from lwt_engine.errors import ModelError
-from lwt_engine.shared.configs.base import Epsilon, Size
+from lwt_engine.shared.configs.base import Positive, Size
 from lwt_engine.shared.configs.lwt import HeadNorm, QkMap, RouterSoftmax
 from lwt_engine.shared.files import read_text
 from lwt_server.importing.roles import RULES, Guess
@@ -63,7 +63,7 @@ class Stated(Struct, frozen=True, forbid_unknown_fields=True):
     head_dim: Size = 64
     banks: Size = 4
     active_experts: Size = 2
-    norm_eps: Epsilon = 1e-5
+    norm_eps: Positive = 1e-5
     loss_limit: Annotated[float, Meta(gt=0)] | None = None
     ignore: list[str] | str = []
     roles: dict[str, str] = {}

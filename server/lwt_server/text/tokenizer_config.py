@@ -38,10 +38,12 @@ def read_conventions(folder: Path, config: ModelConfig) -> Conventions:
     keys = {key: value for name in _TOKENIZER_FILES for key, value in optional(name).items()}
     named = {key: text for key in keys if key.endswith("_token") and (text := _text(keys[key]))}
     listed = _many(keys.get("additional_special_tokens")) + _many(keys.get("extra_special_tokens"))
+    model_keys = optional("config.json")
     ends = [
         token
-        for name in ("config.json", _GENERATION_FILE)
-        for token in _many(optional(name).get("eos_token_id"))
+        for source in (model_keys, model_keys.get("text_config"), optional(_GENERATION_FILE))
+        if isinstance(source, dict)
+        for token in _many(source.get("eos_token_id"))
         if isinstance(token, int) and 0 <= token < config.vocab_size
     ]
     others = tuple(filter(None, map(_text, listed)))

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Collection
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
+from msgspec.structs import replace
 
 from lwt_engine.errors import RequestError
 
+MAX_FLOAT32 = 3.4e38
+
+Keys = dict[str, Any]
 Size = Annotated[int, Meta(gt=0)]
 TokenId = Annotated[int, Meta(ge=0)]
-Epsilon = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=MAX_FLOAT32)]
+"""And finite: both bounds refuse NaN."""
 
 
 class SamplingDefaults(Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,6 +54,20 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         if max(self.bos_token_id, self.eos_token_id) >= self.vocab_size:
             raise ValueError("bos_token_id and eos_token_id must be below vocab_size")
 
+    @classmethod
+    def standardize(cls, keys: Keys) -> Keys:
+        """A file's keys as the fields spell them, or a `ValueError` for one that is not served."""
+        return keys
+
+    def published(self) -> Keys:
+        """The keys of a file that reads back as this config."""
+        keys: Keys = to_builtins(self)
+        return keys
+
+    def reduced(self) -> Self:
+        """With one layer of each kind."""
+        return replace(self, layers=1)
+
     @property
     def state_shape(self) -> tuple[int, ...]:
         """Of one sequence's float32 state. Exports hold it."""
@@ -63,6 +82,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def max_context(self) -> int | None:
         """The most tokens that a state can read. One more can be sampled after the last."""
         return None
+
+    @property
+    def gated_layers(self) -> list[int]:
+        """Those whose state decays by gates, which a trace reports."""
+        return []
 
     @property
     def timescales(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lwt_engine.shared.configs.base import Epsilon, ModelConfig, Size
+from lwt_engine.shared.configs.base import ModelConfig, Positive, Size
 
 QkMap = Literal["none", "silu", "elu+1", "l2"]
 Merge = Literal["concat", "sum", "bare_sum"]
@@ -22,7 +22,7 @@ class LWTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     experts: Size
     active_experts: Size
     expert_dim: Size
-    norm_eps: Epsilon
+    norm_eps: Positive
     gate: Literal["head", "channel"] = "head"
     """What each bank has a gate for."""
     qk_map: QkMap = "none"
@@ -43,6 +43,10 @@ class LWTConfig(ModelConfig, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     @property
     def state_shape(self) -> tuple[int, int, int, int, int]:
         return self.layers, self.banks, self.heads, self.head_dim, self.head_dim
+
+    @property
+    def gated_layers(self) -> list[int]:
+        return list(range(self.layers))
 
     @property
     def timescales(self) -> int:

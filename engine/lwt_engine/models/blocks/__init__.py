@@ -1,0 +1,1 @@
+"""What each block of `shared/configs/blocks.py` holds and computes."""
