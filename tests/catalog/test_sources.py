@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sys
 import threading
@@ -10,12 +11,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file, save
 
 from lwt_engine.errors import ModelError
+from lwt_engine.models.checkpoint import load_model
+from lwt_engine.ops.reference import ReferenceOps
+from lwt_engine.shared.files import SHARD_INDEX
 from lwt_server.catalog import lwt
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.catalog.locate import locate
+from tests.helpers.families import TINY_CONFIGS, write_tiny
 from tests.helpers.support import failed_start
 
 COMMIT = "c" * 40
@@ -162,6 +169,29 @@ def test_a_repository_is_fetched_sparingly_and_then_served_offline(hub, family_f
     assert locate("some/model", tmp_path)[0].folder == model.folder
 
 
+def test_qwen_is_served_as_it_is_published(hub, tmp_path, caplog):
+    folder = write_tiny(tmp_path / "qwen", "qwen3_5", "{{ messages[0].content }}")
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    unused = {name: torch.zeros(2) for name in ("model.visual.pos_embed.weight", "mtp.fc.weight")}
+    weights = load_file(folder / "model.safetensors") | unused
+    needed = files_of(folder) | {
+        shard: save(weights),
+        SHARD_INDEX: json.dumps({"weight_map": dict.fromkeys(weights, shard)}).encode(),
+        "tokenizer_config.json": '{"eos_token": "Ġaaab"}'.encode(),
+    }
+    del needed["model.safetensors"]
+    hub.files = needed | {"vocab.json": b"x", "preprocessor_config.json": b"x"}
+    with caplog.at_level("INFO", "lwt_server"):
+        model = Catalog(["some/model"], tmp_path).find(None)
+    assert files_of(model.folder) == needed
+    assert model.vocabulary.ends == {0, 258}
+    assert load_model(model.folder, ReferenceOps()).config == TINY_CONFIGS["qwen3_5"]
+    assert locate(str(model.folder / shard), tmp_path)[0].folder == model.folder
+    progress = [line for line in caplog.messages if line.startswith("Downloading")]
+    assert re.search(r": 0\.00B of \S+kB", progress[0])
+    assert re.search(r": (\S+kB) of \1", progress[-1])
+
+
 def test_a_repository_of_published_files_answers_to_its_id(hub, published, imports, tmp_path):
     hub.files = files_of(published) | {"optimizer.safetensors": b"x"}
     catalog = Catalog(["some/model"], tmp_path)
@@ -174,6 +204,10 @@ def test_a_repository_of_published_files_answers_to_its_id(hub, published, impor
     ("change", "message"),
     [
         ({"config.json": b'{"model_type": "gpt2"}'}, 'in some/model/config.json is "gpt2"'),
+        (
+            {"config.json": b'{"model_type": "llama", "rope_scaling": {"type": "yarn"}}'},
+            'some/model/config.json .* "yarn"',
+        ),
         ({"config.json": None}, "neither a config.json nor LWT"),
         ({"tokenizer.json": None}, "has no tokenizer.json"),
         ({"model.safetensors": None}, "a pickle is never loaded"),

@@ -1,6 +1,5 @@
 """Reads and writes the weights of a model folder."""
 
-import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -13,12 +12,14 @@ from torch import Tensor
 
 from lwt_engine.errors import ModelError
 from lwt_engine.models.base import Model
+from lwt_engine.models.digests import digest_of
 from lwt_engine.models.families import FAMILIES
 from lwt_engine.ops.interface import Matrix, Ops
 from lwt_engine.ops.quantization import BLOCK
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.shared.configs.read import read_config
 from lwt_engine.shared.files import WEIGHTS_FILE, open_tensors, weight_files
+from lwt_engine.shared.progress import Progress
 
 _NOT_IN_THE_STATE = ("bos_token_id", "eos_token_id", "template", "sampling")
 _FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -66,7 +67,14 @@ class Checkpoint:
 def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
     """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
     checkpoint = Checkpoint(folder)
-    return checkpoint.family(checkpoint.config, checkpoint.read, ops)
+    progress = Progress("Loading the weights", sum(map(math.prod, checkpoint.shapes.values())))
+
+    def read_tensor(name: str) -> Tensor:
+        tensor = checkpoint.read(name)
+        progress.advance(tensor.numel())
+        return tensor
+
+    return checkpoint.family(checkpoint.config, read_tensor, ops)
 
 
 def weight_bytes(folder: Path, weight_format: torch.dtype = torch.float16) -> int:
@@ -101,13 +109,9 @@ def fingerprint(folder: Path, weight_format: torch.dtype = torch.float16) -> str
     }
     if config.kv:
         wiring["kv"] = config.kv
-    digest = hashlib.sha256()
-    for path in weight_files(folder):
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
     precision = _name(FAMILIES[config.model_type].matrix_type or weight_format)
-    digest.update(msgspec.json.encode(wiring | {"precision": precision}, order="sorted"))
-    return digest.hexdigest()
+    described = msgspec.json.encode(wiring | {"precision": precision}, order="sorted")
+    return digest_of(weight_files(folder), described)
 
 
 def save_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor]) -> None:

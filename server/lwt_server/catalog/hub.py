@@ -1,7 +1,10 @@
 """Fetches what is needed of a Hugging Face repository, the small files first."""
 
+import io
 import logging
+import sys
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -15,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _TOKENIZER = "tokenizer.json"
 _PATIENCE_SECONDS = 15
+_PROGRESS_SECONDS = 5
+_PROGRESS_LINE = "Downloading {desc}: {n_fmt}B of {total_fmt}B, {rate_fmt}"
 
 
 def download(repository: str, absence: str) -> Path:
@@ -48,16 +53,34 @@ def _fetch_model(repository: str, names: set[str]) -> Path:
         raise ModelError(f"{repository} has no {_TOKENIZER}.")
     if weights == [SHARD_INDEX]:
         weights = [path.name for path in weight_files(_fetch(repository, SHARD_INDEX))]
-    for name in (*sorted(names & CONVENTION_FILES), *weights):
+    for name in sorted(names & CONVENTION_FILES):
         _fetch(repository, name)
+    for name in weights:
+        # The library draws its own bar in a terminal, and is silent elsewhere.
+        _fetch(repository, name, None if sys.stderr.isatty() else _logged_progress())
     # Last, so that a cache that has it is whole.
     return _fetch(repository, _TOKENIZER)
 
 
-def _fetch(repository: str, name: str) -> Path:
+def _logged_progress() -> type[Any]:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LoggedProgress(tqdm):
+        def __init__(self, **options: Any) -> None:
+            options |= {"disable": False, "file": io.StringIO(), "bar_format": _PROGRESS_LINE}
+            super().__init__(**options | {"mininterval": _PROGRESS_SECONDS, "miniters": 1})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+            logger.info("%s", self)
+            return True
+
+    return LoggedProgress
+
+
+def _fetch(repository: str, name: str, progress: type[Any] | None = None) -> Path:
     """Returns the folder that the file is now in."""
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name)).parent
+        return Path(huggingface_hub.hf_hub_download(repository, name, tqdm_class=progress)).parent
     except Exception as error:  # as above
         message = f"Cannot download {name} of {repository}: Hugging Face {_explain(error)}."
         raise ModelError(message) from error

@@ -1,8 +1,8 @@
 """The dense models of Granite 4.0: Mamba-2 or attention, then an MLP, with four multipliers."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import field
+from msgspec import Meta, field
 
 from lwt_engine.shared.configs.base import Keys, Positive, Size
 from lwt_engine.shared.configs.blocks import (
@@ -23,6 +23,9 @@ from lwt_engine.shared.configs.decoder import (
 )
 from lwt_engine.shared.configs.rope import Rope, with_rope
 
+Multiplier = Annotated[float, Meta(ge=1e-6, le=1e6)]
+"""Bounded so that their ratios and squares stay well inside float32."""
+
 _MAMBA = "mamba", "linear_attention"
 
 
@@ -37,10 +40,10 @@ class GraniteConfig(HybridConfig, frozen=True, kw_only=True):
     norm_eps: Positive = field(name="rms_norm_eps", default=1e-6)
     hidden_act: Silu = "silu"
     attention_bias: bool = False
-    embedding_multiplier: Positive = 1.0
-    residual_multiplier: Positive = 1.0
-    attention_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0
+    embedding_multiplier: Multiplier = 1.0
+    residual_multiplier: Multiplier = 1.0
+    attention_multiplier: Multiplier = 1.0
+    logits_scaling: Multiplier = 1.0
     mamba_expand: Size = 2
     mamba_n_heads: Size = 128
     mamba_d_head: Size | Literal["auto"] = "auto"
