@@ -33,7 +33,7 @@ def tokens_to_trace(prompt: str | list[int], model: ServedModel) -> list[int]:
     if not prompt or not tokens:
         raise ApiError(400, "Invalid 'prompt': there is nothing to trace.", "prompt")
     limits.check_window(len(tokens), config.max_context)
-    limits.check_trace(len(tokens), config.layers * config.timescales)
+    limits.check_trace(len(tokens), len(config.gated_layers) * config.timescales)
     return tokens
 
 
@@ -80,6 +80,12 @@ class TraceRun:
         return {
             "object": "trace",
             "model": self.model.name,
+            "lacks": [
+                part
+                for part, seen in (("gates", forget_rates), ("experts", experts))
+                if not seen.size
+            ],
+            "gated_layers": self.model.config.gated_layers,
             "half_lives": _half_lives(forget_rates.mean((0, 1))) if forget_rates.size else [],
             "layer_half_lives": _half_lives(forget_rates.mean(0)),
             "expert_use": [

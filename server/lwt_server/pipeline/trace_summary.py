@@ -39,15 +39,20 @@ def print_summary(trace: Trace) -> None:
     scores = [token["logprob"] for token in trace["tokens"] if token["logprob"] is not None]
     surprise = f", {-fmean(scores):.2f} nats a token" if scores else ""
     print(f"{trace['model']}: {len(trace['tokens'])} tokens{surprise}")
-    if not (overall := trace["half_lives"]):
+    if "experts" in trace["lacks"]:
+        print("This model has no experts.")
+    if "gates" in trace["lacks"]:
         print("This model has no gates, so nothing in its memory decays.")
         return
+    overall, gated_layers = trace["half_lives"], trace["gated_layers"]
+    if gated_layers != list(range(len(gated_layers))):
+        print(f"Layers with gates: {', '.join(map(str, gated_layers))}.")
     print("Half-lives in tokens:")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     rows: list[tuple[object, list[float]]]
     if len(overall) <= _MAX_COLUMNS:
         headers = ["Layer", *(f"Bank {bank}" for bank in range(len(overall)))]
-        rows = [*enumerate(trace["layer_half_lives"]), ("All", overall)]
+        rows = [*zip(gated_layers, trace["layer_half_lives"], strict=True), ("All", overall)]
     else:
         headers = ["Bank", "All layers", "Shortest", "Longest"]
         banks = zip(overall, zip(*trace["layer_half_lives"], strict=True), strict=True)

@@ -25,12 +25,13 @@ function fillTable(table, caption, noun, rows, cell) {
   );
 }
 
-const byLayer = (layers) => layers.map((values, layer) => [`Layer ${layer}`, values]);
+const byLayer = (layers, numbers = []) => layers.map((values, index) => [`Layer ${numbers[index] ?? index}`, values]);
 
 /** For one token, or with none for the whole text. Shades run from 0.5 to 128 tokens. */
 export function drawHalfLives(table, trace, token) {
   const layers = token?.half_lives ?? trace.layer_half_lives;
-  const rows = layers.length ? [...byLayer(layers), ["All", token ? overLayers(layers) : trace.half_lives]] : [];
+  const rows = byLayer(layers, trace.gated_layers);
+  if (rows.length) rows.push(["All", token ? overLayers(layers) : trace.half_lives]);
   const cell = (value) => html("td", { level: (Math.log2(value) + 1) / 8, title: value.toFixed(2) }, brief(value));
   fillTable(table, "Half-life, in tokens", "Bank", rows, cell);
 }

@@ -16,10 +16,11 @@ function summary() {
   const scored = trace.tokens.slice(1);
   const mean = scored.reduce((sum, token) => sum - token.logprob, 0) / scored.length;
   const size = counted(trace.tokens.length, "token") + (scored.length ? `, ${mean.toFixed(2)} nats each` : "");
-  const next = trace.half_lives.length
-    ? "Choose a token, or use the arrow keys, to see its own gates and experts."
-    : "This model has no gates or experts.";
-  return `${trace.model}: ${size}. ${next}`;
+  const shown = ["gates", "experts"].filter((part) => !trace.lacks.includes(part));
+  const sentences = [`${trace.model}: ${size}.`];
+  if (trace.lacks.length) sentences.push(`This model has no ${trace.lacks.join(" or ")}.`);
+  if (shown.length) sentences.push(`Choose a token, or use the arrow keys, to see its own ${shown.join(" and ")}.`);
+  return sentences.join(" ");
 }
 
 function describe({ text, logprob }) {
