@@ -71,7 +71,7 @@ def _logged_progress() -> type[Any]:
             super().__init__(**options | {"mininterval": _PROGRESS_SECONDS, "miniters": 1})
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-            logger.info("%s", self)
+            logger.info("%s", str(self))
             return True
 
     return LoggedProgress
