@@ -21,7 +21,8 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 def simulated(faults=""):
-    return {"PYTHONPATH": f"{ROOT / 'tests/helpers/simulated'}:{ROOT}", "GPU_FAULTS": faults}
+    folders = ROOT / "tests/helpers/simulated", ROOT, *filter(None, [os.getenv("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GPU_FAULTS": faults}
 
 
 def health(server):
