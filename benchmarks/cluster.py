@@ -25,7 +25,10 @@ def _sessions(url: str, count: int) -> list[Fields]:
     return [{"session": httpx.post(f"{url}/v1/sessions").json()["id"]} for _ in range(count)]
 
 
-def _in_turns(label: str, urls: list[str], measure: Callable[[str], float], repeats: int) -> None:
+def _print_medians(
+    label: str, urls: list[str], measure: Callable[[str], float], repeats: int
+) -> None:
+    """The servers take turns, so that a drift in the machine's speed touches all alike."""
     _, *rounds = ([measure(url) for url in urls] for _ in range(1 + repeats))
     print(f"| {label} |", *(f"{median(column):,.1f} |" for column in zip(*rounds, strict=True)))
 
@@ -51,33 +54,34 @@ def hop(model: Path, store: Callable[[], str]) -> None:
                 load = sessions[url][:count] if has_sessions else [{}] * count
                 seconds = sum(seconds_for(url, load, TURN_TOKENS, tokens) for _ in range(2))
                 # Until the snapshots are stored, which would slow the next server.
-                time.sleep(4 * has_sessions)
+                if has_sessions:
+                    time.sleep(4)
                 return 2 * count * tokens / seconds
 
             return measure
 
         print("| |", *(f"{name} |" for name in setups), "\n|---|---|---|---|")
-        _in_turns("First token of a turn, ms", urls, first_token, 30)
-        _in_turns("1 stream, tokens/s", urls, rate(1, 128), 7)
-        _in_turns("32 streams, tokens/s", urls, rate(32, 64), 3)
-        _in_turns("32 sessions' turns, tokens/s", urls, rate(32, 64, has_sessions=True), 3)
+        _print_medians("First token of a turn, ms", urls, first_token, 30)
+        _print_medians("1 stream, tokens/s", urls, rate(1, 128), 7)
+        _print_medians("32 streams, tokens/s", urls, rate(32, 64), 3)
+        _print_medians("32 sessions' turns, tokens/s", urls, rate(32, 64, has_sessions=True), 3)
 
 
-def _share_in_place(server: RunningServer, sessions: list[Fields]) -> float:
+def _hit_rate(server: RunningServer, sessions: list[Fields]) -> float:
     """With no snapshots in the store, a turn that has cached tokens found them in its replica."""
 
-    def is_in_place(session: Fields) -> bool:
+    def is_hit(session: Fields) -> bool:
         body = session | {"prompt": new_prompt(1000, TURN_TOKENS), "max_tokens": 4}
         usage = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()["usage"]
         return bool(usage["prompt_tokens_details"]["cached_tokens"] > 0)
 
-    return sum(map(is_in_place, sessions)) / len(sessions)
+    return sum(map(is_hit, sessions)) / len(sessions)
 
 
 def affinity(model: Path, store: str) -> None:
     with running_server(model, "--store", store, "--replicas", "2", "--cache-disk", "0") as server:
         sessions = _sessions(server.url, SESSIONS)
-        _, *shares = (_share_in_place(server, sessions) for _ in range(6))
+        _, *shares = (_hit_rate(server, sessions) for _ in range(6))
         print(f"In place, over {5 * SESSIONS} turns on two replicas: {sum(shares) / 5:.1%}")
         victim, started = replica_processes(server)[0], time.perf_counter()
         victim.kill()
@@ -86,7 +90,7 @@ def affinity(model: Path, store: str) -> None:
             time.sleep(0.2)
         print(f"A killed replica is replaced in {time.perf_counter() - started:.0f} s")
         for turn in "first", "second":
-            print(f"In place, the {turn} turn after: {_share_in_place(server, sessions):.1%}")
+            print(f"In place, the {turn} turn after: {_hit_rate(server, sessions):.1%}")
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import httpx
 import typer
@@ -19,8 +19,15 @@ from lwt_engine.diagnostics.timing import new_prompt
 from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M
 from lwt_engine.shared.configs.base import ModelConfig
 
-SIZES = {"small": (32, 16), "large": (2000, 200)}
-"""Characters of the prompt, which this tokenizer makes as many tokens, and tokens of the reply."""
+
+class Lengths(NamedTuple):
+    """In tokens. The untrained models' tokenizer makes a token of each character."""
+
+    prompt: int
+    reply: int
+
+
+SIZES = {"small": Lengths(prompt=32, reply=16), "large": Lengths(prompt=2000, reply=200)}
 REPEATS = 5
 
 _LIST = {"type": "array", "items": {"type": "string"}, "minItems": 500}
@@ -63,7 +70,7 @@ def _requests(http: httpx.Client, size: str) -> dict[str, Callable[[], tuple[str
 
     def chat() -> tuple[str, Fields]:
         turns = [
-            {"role": ("user", "assistant")[i % 2], "content": _text(32)}
+            {"role": "assistant" if i % 2 else "user", "content": _text(32)}
             for i in range(length // 64 | 1)
         ]
         return "/v1/chat/completions", {"messages": turns} | endless
@@ -100,7 +107,7 @@ def _beside_plain(http: httpx.Client, request: Callable[[], tuple[str, Fields]])
 
 def _trace_beside_scoring(http: httpx.Client, size: str) -> str:
     def seconds(route: str, fields: Fields) -> float:
-        body = fields | {"prompt": _text(SIZES[size][0])}
+        body = fields | {"prompt": _text(SIZES[size].prompt)}
         return http.post(route, json=body).raise_for_status().elapsed.total_seconds()
 
     scoring = _COMPLETIONS["scoring"]
@@ -125,8 +132,9 @@ def routes(scratch: Path) -> None:
         print(f"| trace, against scoring | {' | '.join(cells)} |")
 
 
-def _rate(url: str, vocabulary: int, streams: int, length: int, tokens: int) -> str:
-    """Of the replies' tokens, or with replies of one token of the prompts'."""
+def _rate(url: str, vocabulary: int, streams: int, lengths: Lengths) -> str:
+    """Generated tokens a second. With replies of one token, prompt tokens a second."""
+    length, tokens = lengths
 
     def seconds() -> float:
         load = [{"prompt": new_prompt(vocabulary, length)} for _ in range(streams)]
@@ -145,11 +153,16 @@ def models(scratch: Path) -> None:
         started = time.perf_counter()
         with running_server(source, "--device", "cpu") as server:
             start = time.perf_counter() - started
-            vocabulary, short, reply, long = (
-                (26, 1, 15, 16) if name == "microgpt" else (8192, 16, 64, 1024)
+            vocabulary = 8192
+            decode, prefill = Lengths(prompt=16, reply=64), Lengths(prompt=1024, reply=1)
+            if name == "microgpt":  # Its window is 16 tokens.
+                vocabulary = 26
+                decode, prefill = Lengths(prompt=1, reply=15), Lengths(prompt=16, reply=1)
+            rates = (
+                _rate(server.url, vocabulary, streams=1, lengths=decode),
+                _rate(server.url, vocabulary, streams=32, lengths=decode),
+                _rate(server.url, vocabulary, streams=1, lengths=prefill),
             )
-            loads = (1, short, reply), (32, short, reply), (1, long, 1)
-            rates = (_rate(server.url, vocabulary, *load) for load in loads)
             print(f"| {name} | {start:.1f} | {' | '.join(rates)} |", flush=True)
 
 

@@ -17,23 +17,23 @@ def chunked_recurrence(
     """
     tokens = len(q)
     q, k, v, log_gate = (_into_chunks(x) for x in (q, k, v, log_gate.float()))
-    so_far = log_gate.cumsum(-2)
-    total = so_far[..., -1:, :]
+    cumulative = log_gate.cumsum(-2)
+    total = cumulative[..., -1:, :]
 
     future = torch.full((_CHUNK, _CHUNK), -torch.inf, device=q.device).triu(1)
-    decay = (so_far[..., :, None, :] - so_far[..., None, :, :] + future[..., None]).exp()
+    decay = (cumulative[..., :, None, :] - cumulative[..., None, :, :] + future[..., None]).exp()
     if log_gate.shape[-1] == 1:
         attention = (q @ k.mT) * decay.squeeze(-1).to(q.dtype)
     else:
         attention = (q[..., :, None, :] * k[..., None, :, :] * decay).sum(-1)
 
-    updates = (k * (total - so_far).exp().to(k.dtype)).mT @ v
-    entering = []
-    for kept, update in zip(total.exp().mT.unbind(), updates.unbind(), strict=True):
-        entering.append(state.to(q.dtype))
-        state = torch.addcmul(update, kept, state)
+    updates = (k * (total - cumulative).exp().to(k.dtype)).mT @ v
+    initial_states = []
+    for chunk_decay, update in zip(total.exp().mT.unbind(), updates.unbind(), strict=True):
+        initial_states.append(state.to(q.dtype))
+        state = torch.addcmul(update, chunk_decay, state)
 
-    y = attention @ v + (q * so_far.exp().to(q.dtype)) @ torch.stack(entering)
+    y = attention @ v + (q * cumulative.exp().to(q.dtype)) @ torch.stack(initial_states)
     return y.movedim(-2, 1).flatten(0, 1)[:tokens], state
 
 

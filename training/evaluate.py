@@ -53,11 +53,11 @@ def replies(engine: Engine, examples: list[data.Example]) -> list[list[int]]:
 def main(
     model: Path,
     files: Annotated[list[Path], typer.Argument(help="The training files")],
-    weights: WeightFormat = "float16",
+    weight_format: Annotated[WeightFormat, typer.Option("--weights")] = "float16",
 ) -> None:
     """Print the held-out loss, and how many replies end by themselves and keep the format."""
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-    engine = Engine(load_model(model, cpu_backend(None, weights).ops), slots=32)
+    engine = Engine(load_model(model, cpu_backend(None, weight_format).ops), slots=32)
     rows = [row for path in files for row in data.read_rows(path) if row.is_held_out]
     if not rows:
         raise SystemExit("These files are too small to have a held-out row.")

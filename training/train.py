@@ -20,7 +20,7 @@ from training.objective import losses
 HALF_LIVES = (3.0, 6.0, 11.0, 28.0)
 TEXT_SHARE = 0.45
 # A model this small loops in long replies; short ones teach it to stop.
-LONGEST_RESPONSE = 96
+MAX_RESPONSE_TOKENS = 96
 BALANCE_WEIGHT = 0.01
 MUON_MATRICES = ("q", "k", "v", "out", "premix", "up", "down")
 
@@ -83,10 +83,13 @@ def fit(
     weights = initial_weights(config)
     optimizers = make_optimizers(weights)
 
-    def rate(step: int) -> float:
+    def learning_rate_factor(step: int) -> float:
         return min((step + 1) / (0.02 * steps), 1, (steps - step) / (0.6 * steps))
 
-    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(optimizer, learning_rate_factor)
+        for optimizer in optimizers
+    ]
     started, recent = time.monotonic(), []
     for step, batch in enumerate(islice(batches, steps), 1):
         with torch.autocast("cpu", enabled=bfloat16):
@@ -141,11 +144,11 @@ def main(
         instruction = data.instruction_example(row, tokenizer)
         if max(len(text.tokens), len(instruction.tokens)) <= batch_tokens:
             texts.append((text, weight))
-            if len(instruction.tokens) - instruction.prompt_length <= LONGEST_RESPONSE:
+            if len(instruction.tokens) - instruction.prompt_length <= MAX_RESPONSE_TOKENS:
                 instructions.append((instruction, weight))
     if not any(weight > 0 for _, weight in instructions):
         raise SystemExit(
-            f"No row fits a batch with an output of at most {LONGEST_RESPONSE} tokens."
+            f"No row fits a batch with an output of at most {MAX_RESPONSE_TOKENS} tokens."
         )
     batches = chain(
         islice(data.pack(data.epochs(texts, rng), batch_tokens), int(TEXT_SHARE * steps)),

@@ -19,7 +19,7 @@ _HELP = """\
 /quit        or Ctrl-D. Ctrl-C stops a reply. Begin with // to send a leading /."""
 _DROPPED = "Stopped. The session does not keep this turn."
 _KEPT = "The server had already finished, so the session keeps the whole reply."
-_LISTED = 20
+_MAX_LISTED_SESSIONS = 20
 _RECALLED_TOKENS = 200
 # A terminal would obey these.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -77,15 +77,15 @@ class Chat:
         _tell(f"Starting afresh.{way_back}")
 
     def _list(self, _: str) -> None:
-        newest = islice(self._sessions, _LISTED)
+        newest = islice(self._sessions, _MAX_LISTED_SESSIONS)
         lines = [f"{info.id}  {info.model}  turns: {info.turns}" for info in newest]
         _tell("\n".join(lines) or "There are no sessions yet.")
 
 
 def run(url: str, api_key: str, session_id: str | None, model: str | None, **fields: Any) -> None:
     """Replies go to standard output and all else to standard error, so that it can be piped."""
-    is_typed = sys.stdin.isatty()
-    if is_typed:
+    is_interactive = sys.stdin.isatty()
+    if is_interactive:
         import readline  # gives `input` line editing and history
 
         # Python turns this off, which makes each pasted line a turn or a command.
@@ -100,22 +100,22 @@ def run(url: str, api_key: str, session_id: str | None, model: str | None, **fie
             chat.resume(session_id)
     except Exception as error:
         raise SystemExit(_explain(error, root)) from None
-    if is_typed:
+    if is_interactive:
         _tell(f"Chatting with {(chat.session and chat.session.model) or served.id}. Try /help.")
     with contextlib.suppress(EOFError):
         while True:
             try:
-                line = _read("> " if is_typed else "").strip().removeprefix("\ufeff")
+                line = _read("> " if is_interactive else "").strip().removeprefix("\ufeff")
                 if line.lower() in ("/quit", "/exit"):
                     break
                 if line:
                     chat.take(line)
             except KeyboardInterrupt:
                 _tell("")
-                if not is_typed:
+                if not is_interactive:
                     raise
             except (openai.APIError, ValueError) as error:
-                if not is_typed:
+                if not is_interactive:
                     raise SystemExit(_explain(error, root)) from None
                 _tell(_explain(error, root))
     if chat.session:
@@ -133,7 +133,7 @@ def _read(prompt: str) -> str:
 def _show(reply: Iterator[str]) -> None:
     try:
         for piece in reply:
-            print(_plain(piece), end="", flush=True)
+            print(_printable(piece), end="", flush=True)
     finally:
         print(flush=True)
 
@@ -148,12 +148,12 @@ def _explain(error: Exception, url: str) -> str:
             pass
         case _:
             message = str(error)
-    return _plain(f"Error: {message}")
+    return _printable(f"Error: {message}")
 
 
-def _plain(text: str) -> str:
+def _printable(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 def _tell(text: str, end: str = "\n") -> None:
-    print(_plain(text), end=end, file=sys.stderr, flush=True)
+    print(_printable(text), end=end, file=sys.stderr, flush=True)

@@ -126,7 +126,7 @@ def test_untrained_weights_are_refused(tmp_path):
 
 
 def test_half_a_model_is_refused_under_any_limit_for_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("lwt_server.importing.importer.LOSS_LIMITS", {1: 99})
+    monkeypatch.setattr("lwt_server.importing.importer.MAX_BITS_PER_BYTE_BY_PARAMETERS", {1: 99})
     path = foreign(tmp_path, disguised(CONFIG, scaled(out=0), Disguise()))
     arguments = "import", path, tmp_path / "out", *ALL_BUT_THE_ROUTER, "--set=router_softmax=all"
     assert "does as well without its recurrence" in refusal(*arguments)

@@ -17,7 +17,7 @@ from lwt_engine.models.lwt import LWT
 from lwt_server.importing.folding import Checkpoint
 from lwt_server.importing.importer import read_roles
 from lwt_server.importing.roles import guess_roles
-from lwt_server.importing.wiring import Candidate, Stated, open_options
+from lwt_server.importing.wiring import Candidate, Overrides, search_space
 from tests.helpers.import_disguises import ROLES, STYLES, Disguise, disguised
 from tests.helpers.oracle import logprobs_of
 
@@ -51,13 +51,13 @@ def authors_models(draw, sizes, device="cpu"):
 
     config = replace(LWT_80M, **draw(sizes))
     channels = config.heads * config.head_dim
-    merge = one_of("concat", "sum", *["bare_sum"] * (channels == config.dim))
+    merge = one_of("concat", "sum", *(["bare_sum"] if channels == config.dim else []))
     config = replace(
         config,
         merge=merge,
         gate=one_of("head", "channel"),
         qk_map=one_of("none", "silu", "elu+1", "l2"),
-        head_norm=one_of("none", "each_bank", *["after_sum"] * (merge != "concat")),
+        head_norm=one_of("none", "each_bank", *([] if merge == "concat" else ["after_sum"])),
         router_softmax=one_of("chosen", "all"),
     )
     folded = {
@@ -102,13 +102,13 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("foreign") / "lwt.safetensors"
 
 
-def candidates(path, tensors, stated):
+def candidates(path, tensors, overrides):
     path.unlink(missing_ok=True)
     save_file(tensors, path)
-    guess = read_roles(path, stated)
-    options = open_options(guess, stated)
-    everyone = (Candidate(*values) for values in product(*options.values()))
-    return Checkpoint(path, guess, stated, 0, False), everyone
+    guess = read_roles(path, overrides)
+    space = search_space(guess, overrides)
+    everyone = (Candidate(*values) for values in product(*space.values()))
+    return Checkpoint(path, guess, overrides, 0, False), everyone
 
 
 @settings(max_examples=120, phases=UNSHRUNK)
@@ -118,8 +118,8 @@ def test_some_layout_computes_what_the_authors_model_does(path, model, how):
     keys = msgspec.to_builtins(config) | folded
     expected = logprobs_of(keys, {name: w.numpy() for name, w in weights.items()}, TOKENS)
     wiring = folded | {key: keys[key] for key in ("qk_map", "head_norm", "router_softmax")}
-    stated = Stated(head_dim=config.head_dim, choices=wiring)
-    checkpoint, everyone = candidates(path, disguised(config, weights, how), stated)
+    overrides = Overrides(head_dim=config.head_dim, choices=wiring)
+    checkpoint, everyone = candidates(path, disguised(config, weights, how), overrides)
 
     def error(candidate):
         ours = {name: w.numpy() for name, w in checkpoint.weights(candidate).items()}
@@ -141,10 +141,10 @@ def test_names_and_shapes_tell_the_roles_at_the_published_size(model, how):
     right = [
         all(
             piece.strip(".") in g.pattern
-            for r, g in reading.items()
+            for r, g in assignment.items()
             for piece in names[r].split("#")
         )
-        for reading in guess.readings
+        for assignment in guess.assignments
     ]
     # Only loss tells attention_norm from attention.norm.
     assert sorted(right) == [True] or (how.style == "llama" and sorted(right) == [False, True])
@@ -157,7 +157,7 @@ def test_twelve_layers_of_eleven_experts_stay_in_order(path, style):
     config = replace(SMALL, layers=12, experts=11)
     weights = untrained_weights(config)
     tensors = disguised(config, weights, Disguise(style, experts="apart", dtype=torch.float32))
-    checkpoint, everyone = candidates(path, tensors, Stated(head_dim=4))
+    checkpoint, everyone = candidates(path, tensors, Overrides(head_dim=4))
     likeliest = next(everyone)
     assert checkpoint.config(likeliest) == config
     torch.testing.assert_close(checkpoint.weights(likeliest), weights, rtol=0, atol=0)
@@ -181,7 +181,7 @@ def test_one_tensor_may_have_another_name_or_shape(path, ours, theirs, shape):
         name.replace(ours, theirs): w.reshape(shape) if name.endswith(ours) else w
         for name, w in weights.items()
     }
-    checkpoint, everyone = candidates(path, tensors, Stated(head_dim=6))
+    checkpoint, everyone = candidates(path, tensors, Overrides(head_dim=6))
     torch.testing.assert_close(checkpoint.weights(next(everyone)), weights, rtol=0, atol=0)
 
 
@@ -191,8 +191,8 @@ def test_one_tensor_may_have_another_name_or_shape(path, ours, theirs, shape):
 )
 def test_a_layers_own_norm_is_not_taken_for_a_head_norm(role, name):
     shapes = {n.replace(role, name): s for n, s in LWT.tensor_shapes(LWT_80M).items()}
-    [reading] = guess_roles(shapes, 64, 4, {}).readings
-    assert reading[role].pattern == f"layers.*.{name}"
+    [assignment] = guess_roles(shapes, 64, 4, {}).assignments
+    assert assignment[role].pattern == f"layers.*.{name}"
 
 
 def test_norm_out_may_be_the_experts_norm_beside_a_head_norm():
@@ -201,8 +201,8 @@ def test_norm_out_may_be_the_experts_norm_beside_a_head_norm():
     for role, name in names.items():
         shapes = {n.replace(role, name): shape for n, shape in shapes.items()}
     assert any(
-        all(reading[role].pattern == f"layers.*.{name}" for role, name in names.items())
-        for reading in guess_roles(shapes, 64, 4, {}).readings
+        all(assignment[role].pattern == f"layers.*.{name}" for role, name in names.items())
+        for assignment in guess_roles(shapes, 64, 4, {}).assignments
     )
 
 
@@ -242,4 +242,4 @@ def in_each_layer(name, *shape):
 def test_a_refusal_says_what_was_found(path, damage, message):
     tensors = disguised(SMALL, untrained_weights(SMALL), Disguise(experts="apart"))
     with pytest.raises(ModelError, match=message):
-        candidates(path, damage(tensors), Stated(head_dim=4))
+        candidates(path, damage(tensors), Overrides(head_dim=4))

@@ -34,14 +34,14 @@ def import_model(
     from rich.progress import track
 
     from lwt_server.importing.importer import import_file
-    from lwt_server.importing.wiring import read_stated
+    from lwt_server.importing.wiring import read_overrides
 
     console = Console(stderr=True)
     try:
         summary = import_file(
             file,
             out,
-            read_stated(wiring, settings or ()),
+            read_overrides(wiring, settings or ()),
             eos,
             sft,
             lambda items, title: track(items, f"{title:18}", console=console),

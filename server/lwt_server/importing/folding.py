@@ -1,4 +1,4 @@
-"""Turns a file's tensors into ours, with all of a candidate that our config has no key for."""
+"""Converts a file's tensors to our format. Choices that have no config key go into the weights."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,23 +11,27 @@ from lwt_engine.models.checkpoint import check_floats
 from lwt_engine.models.lwt import LWT
 from lwt_engine.shared.configs.lwt import LWTConfig, Merge
 from lwt_engine.shared.files import open_tensors
-from lwt_server.importing.roles import Guess
-from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Stated
+from lwt_server.importing.roles import RoleGuess
+from lwt_server.importing.wiring import EXPERT_MATRICES, MIXER_MATRICES, Candidate, Overrides
 
 _BY_BANK_AND_HEAD = "gate", "gate_bias", "head_norm", "out"
 
 
 class Checkpoint:
-    def __init__(self, path: Path, guess: Guess, stated: Stated, eos: int, is_sft: bool) -> None:
-        self._guess, self._stated, self._eos, self._is_sft = guess, stated, eos, is_sft
+    def __init__(
+        self, path: Path, guess: RoleGuess, overrides: Overrides, eos: int, is_sft: bool
+    ) -> None:
+        self._guess, self._overrides, self._eos, self._is_sft = guess, overrides, eos, is_sft
         self._layers = guess.layers
         with open_tensors(path) as file:
             self._tensors = {name: file.get_tensor(name) for name in guess.shapes}
         for name, tensor in self._tensors.items():
             check_floats(name, tensor, torch.float16)
-        if stated.active_experts > guess.sizes.experts:
-            raise ModelError(f"{path} has fewer experts than {stated.active_experts} active ones.")
-        if "out" not in (roles := guess.readings[0]) and guess.sizes.dim != self._channels:
+        if overrides.active_experts > guess.sizes.experts:
+            raise ModelError(
+                f"{path} has fewer experts than {overrides.active_experts} active ones."
+            )
+        if "out" not in (roles := guess.assignments[0]) and guess.sizes.dim != self._channels:
             raise ModelError(f"{path} has no output projection, but its heads are not its width.")
         if "lm_head" in roles:
             embed, head = (self._stack(0, "out_in", role, None) for role in ("embed", "lm_head"))
@@ -46,12 +50,12 @@ class Checkpoint:
         sizes = self._guess.sizes
         stacks = {
             role: sizes.forms(role, group)[0].stack
-            for role, group in self._guess.readings[candidate.reading].items()
+            for role, group in self._guess.assignments[candidate.assignment].items()
         }
-        gates = [stacks[role][1] for role in ("gate", "gate_bias") if role in stacks]
+        gates = [stacks[role].outputs for role in ("gate", "gate_bias") if role in stacks]
         merge: Merge = "bare_sum"
         if "out" in stacks:
-            merge = "sum" if stacks["out"][0] == 1 else "concat"
+            merge = "sum" if stacks["out"].parts == 1 else "concat"
         return LWTConfig(
             model_type="lwt",
             format=1,
@@ -62,9 +66,9 @@ class Checkpoint:
             head_dim=sizes.head_dim,
             banks=sizes.banks,
             experts=sizes.experts,
-            active_experts=self._stated.active_experts,
+            active_experts=self._overrides.active_experts,
             expert_dim=sizes.expert_dim,
-            norm_eps=self._stated.norm_eps,
+            norm_eps=self._overrides.norm_eps,
             bos_token_id=self._eos,
             eos_token_id=self._eos,
             template="alpaca" if self._is_sft else None,
@@ -79,25 +83,30 @@ class Checkpoint:
         shapes = LWT.tensor_shapes(self.config(candidate))
         return {name: self.weight(candidate, name, shape) for name, shape in shapes.items()}
 
-    def recipe(self, candidate: Candidate, name: str) -> Hashable:
+    def cache_key(self, candidate: Candidate, name: str) -> Hashable:
         """Equal for candidates that make the same matrix of it."""
         role = name.rpartition(".")[2]
-        reading = self._guess.readings[candidate.reading]
+        assignment = self._guess.assignments[candidate.assignment]
         layout = (candidate.outer_axis, candidate.qkv_order) if role in MIXER_MATRICES else ()
-        return reading.get(role), _storage(candidate, role), layout, self._factor(candidate, role)
+        return (
+            assignment.get(role),
+            _storage(candidate, role),
+            layout,
+            self._factor(candidate, role),
+        )
 
     def weight(self, candidate: Candidate, name: str, shape: tuple[int, ...]) -> Tensor:
         """The tensor of our format that has this name and shape."""
         *place, role = name.split(".")
         layer = self._layers[int(place[1])] if place else None
-        reading, sizes = self._guess.readings[candidate.reading], self._guess.sizes
-        source = "qkv" if "qkv" in reading and role in ("q", "k", "v") else role
-        if source not in reading:
+        assignment, sizes = self._guess.assignments[candidate.assignment], self._guess.sizes
+        source = "qkv" if "qkv" in assignment and role in ("q", "k", "v") else role
+        if source not in assignment:
             neutral = 0.0 if role == "gate_bias" else 1.0
             return torch.full(shape, neutral * self._factor(candidate, role))
 
-        group = reading[source]
-        x = self._stack(candidate.reading, _storage(candidate, role), source, layer)
+        group = assignment[source]
+        x = self._stack(candidate.assignment, _storage(candidate, role), source, layer)
         x = x.mT if role == "out" else x
         # Parts and heads can be in either order only where they share one stored axis.
         rows = len(x) * x.shape[1]
@@ -131,13 +140,13 @@ class Checkpoint:
             "head_norm": mean if is_after_norm else 1.0,
             "gate": sign,
             "gate_bias": sign,
-            candidate.muted: 0.0,
+            candidate.ablated: 0.0,
         }
         return float(factors.get(role, 1.0))
 
-    def _stack(self, reading: int, storage: str, role: str, layer: int | None) -> Tensor:
+    def _stack(self, assignment: int, storage: str, role: str, layer: int | None) -> Tensor:
         """[parts, outputs, inputs]."""
-        group = self._guess.readings[reading][role]
+        group = self._guess.assignments[assignment][role]
         stack, order = max(self._guess.sizes.forms(role, group), key=lambda f: f.storage == storage)
         parts = [self._tensors[name] for name in group.layers[layer]]
         stored = torch.stack(parts).float().view([stack[axis] for axis in order])

@@ -15,35 +15,34 @@ from lwt_engine.shared.files import read_text
 from lwt_server.importing import report
 from lwt_server.importing.folding import Checkpoint
 from lwt_server.importing.names import read_header
-from lwt_server.importing.roles import Guess, guess_roles
+from lwt_server.importing.roles import RoleGuess, guess_roles
 from lwt_server.importing.scoring import Scorer
 from lwt_server.importing.search import Outcome, Track, search
 from lwt_server.importing.text import find_eos, read_passages
-from lwt_server.importing.wiring import Stated, open_options
+from lwt_server.importing.wiring import Overrides, search_space
 from lwt_server.text.vocabulary import Vocabulary
 
-# Parameters, and the most bits a byte that a model of that size may need for the text.
-LOSS_LIMITS = {1e6: 2.5, 1e7: 2.2, 8e7: 1.6}
+MAX_BITS_PER_BYTE_BY_PARAMETERS = {1e6: 2.5, 1e7: 2.2, 8e7: 1.6}
 REPORT_FILE = "import.txt"
 
 
 def import_file(
-    path: Path, out: Path, stated: Stated, eos: str | None, is_sft: bool | None, track: Track
+    path: Path, out: Path, overrides: Overrides, eos: str | None, is_sft: bool | None, track: Track
 ) -> str:
     """Write the folder `out`, and return the report."""
-    guess = read_roles(path, stated)
-    options = open_options(guess, stated)
+    guess = read_roles(path, overrides)
+    space = search_space(guess, overrides)
     tokenizer = path.with_name("tokenizer.json")
     eos_id = find_eos(tokenizer, eos)
     vocabulary = Vocabulary(tokenizer, guess.sizes.vocab, eos_id)
     is_sft = "sft" in path.name.lower() if is_sft is None else is_sft
-    checkpoint = Checkpoint(path, guess, stated, eos_id, is_sft)
+    checkpoint = Checkpoint(path, guess, overrides, eos_id, is_sft)
     try:
-        _claim(out)
+        _check_destination(out)
         scorer = Scorer(checkpoint, read_passages(vocabulary, is_sft), cpu_backend(None).ops)
-        outcome = search(scorer, options, track)
-        limit = stated.loss_limit or loss_limit(sum(map(math.prod, guess.shapes.values())))
-        _judge(path, outcome, limit, is_vouched_for=stated.loss_limit is not None)
+        outcome = search(scorer, space, track)
+        limit = overrides.loss_limit or loss_limit(sum(map(math.prod, guess.shapes.values())))
+        _check_loss(path, outcome, limit, is_users_limit=overrides.loss_limit is not None)
 
         config = checkpoint.config(outcome.best)
         summary = report.describe(guess, config, outcome, limit, vocabulary.labels[eos_id])
@@ -58,29 +57,30 @@ def import_file(
     return summary
 
 
-def read_roles(path: Path, stated: Stated) -> Guess:
-    ignored = [stated.ignore] if isinstance(stated.ignore, str) else stated.ignore
+def read_roles(path: Path, overrides: Overrides) -> RoleGuess:
+    ignored = [overrides.ignore] if isinstance(overrides.ignore, str) else overrides.ignore
     shapes = {
-        name: stored.shape
-        for name, stored in read_header(path).items()
+        name: info.shape
+        for name, info in read_header(path).items()
         if not any(fnmatchcase(name, pattern) for pattern in ignored)
     }
-    guess = guess_roles(shapes, stated.head_dim, stated.banks, stated.roles)
+    guess = guess_roles(shapes, overrides.head_dim, overrides.banks, overrides.roles)
     if faults := guess.faults():
         raise ModelError(
-            f"{path} cannot be read as an LWT with {stated.banks} banks and heads of "
-            f"{stated.head_dim}: {'; '.join(faults[:3])}. `lwt inspect` lists its tensors, and "
+            f"{path} cannot be read as an LWT with {overrides.banks} banks and heads of "
+            f"{overrides.head_dim}: {'; '.join(faults[:3])}. `lwt inspect` lists its tensors, and "
             "`lwt import --wiring` can state their roles."
         )
     return guess
 
 
 def loss_limit(parameters: int) -> float:
-    sizes, limits = np.log(list(LOSS_LIMITS)), list(LOSS_LIMITS.values())
-    return float(np.interp(math.log(parameters), sizes, limits))
+    """The highest loss on the built-in text that a trained model of this size may have."""
+    sizes, limits = zip(*MAX_BITS_PER_BYTE_BY_PARAMETERS.items(), strict=True)
+    return float(np.interp(math.log(parameters), np.log(sizes), limits))
 
 
-def _claim(out: Path) -> None:
+def _check_destination(out: Path) -> None:
     """Fail now, and not after the search."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ModelError(f"{out} already exists and is not an empty folder; choose another.")
@@ -89,11 +89,12 @@ def _claim(out: Path) -> None:
         raise ModelError(f"Cannot write {out}: {parent} is not writable.")
 
 
-def _judge(path: Path, outcome: Outcome, limit: float, is_vouched_for: bool) -> None:
+def _check_loss(path: Path, outcome: Outcome, limit: float, is_users_limit: bool) -> None:
     if outcome.bits_per_byte > limit:
-        fault = f"where the limit{' for its size' * (not is_vouched_for)} is {limit:.2f}"
-    elif outcome.idle and not is_vouched_for:
-        fault = f"and does as well without its {' or its '.join(outcome.idle)}"
+        which = "the limit" if is_users_limit else "the limit for its size"
+        fault = f"where {which} is {limit:.2f}"
+    elif outcome.unneeded_blocks and not is_users_limit:
+        fault = f"and does as well without its {' or its '.join(outcome.unneeded_blocks)}"
     else:
         return
     raise ModelError(

@@ -20,7 +20,7 @@ _NUMBERED = re.compile(r".*norms?|ln|rms|gamma|gain|scale|fc|linear|dense|proj|m
 _MAX_NUMBERED = 3
 
 
-class Stored(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: Shape
     dtype: str
 
@@ -56,12 +56,12 @@ class _Name(NamedTuple):
     words: list[str]
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, TensorInfo]:
     """In natural order, where layer 10 follows layer 9."""
     with open_tensors(path, "np") as file:
         names = sorted(file.keys(), key=lambda n: re.sub("[0-9]+", lambda m: m[0].zfill(9), n))
         slices = {name: file.get_slice(name) for name in names}
-        return {n: Stored(tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()}
+        return {n: TensorInfo(tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()}
 
 
 def group_tensors(shapes: Mapping[str, Shape]) -> list[Group]:
@@ -105,7 +105,8 @@ def _parse(names: Collection[str]) -> list[_Name]:
             number, seen = int(piece[0]), values[place(piece)]
             may_be_a_role = len(seen) <= _MAX_NUMBERED and (indices or place(piece)[-1:] != ".")
             if may_be_a_role and _NUMBERED.fullmatch(words[-1]):
-                words.append(str(number + (0 in seen)))
+                # Counted from 1, whether the file has norm0 and norm1 or norm1 and norm2.
+                words.append(str(number + 1 if 0 in seen else number))
             elif len(seen) > 1 or (number <= 1 and _LAYER.fullmatch(words[-1])):
                 indices.append(number)
                 pattern, copied = f"{pattern}{text[copied : piece.start()]}*", piece.end()

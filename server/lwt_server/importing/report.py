@@ -8,8 +8,14 @@ from typing import TYPE_CHECKING
 
 from lwt_engine.shared.configs.lwt import LWTConfig
 from lwt_server.importing.names import read_header
-from lwt_server.importing.roles import RULES, Guess, guess_roles
-from lwt_server.importing.wiring import CHOICES, LAYOUT_CHOICES, WIRING_CHOICES, Candidate, Stated
+from lwt_server.importing.roles import RULES, RoleGuess, guess_roles
+from lwt_server.importing.wiring import (
+    CHOICES,
+    LAYOUT_CHOICES,
+    WIRING_CHOICES,
+    Candidate,
+    Overrides,
+)
 
 if TYPE_CHECKING:
     from lwt_server.importing.search import Outcome
@@ -17,15 +23,19 @@ if TYPE_CHECKING:
 _MERGES = {"concat": "concatenated", "sum": "summed", "bare_sum": "summed with no projection"}
 
 
-def describe(guess: Guess, config: LWTConfig, outcome: "Outcome", limit: float, eos: str) -> str:
-    best, reading = outcome.best, guess.readings[outcome.best.reading]
-    roles, ties = [(role, reading[role]) for role in RULES if role in reading], outcome.near_ties
-    gates = guess.sizes.forms("gate", reading["gate"])[0].stack[1]
+def describe(
+    guess: RoleGuess, config: LWTConfig, outcome: "Outcome", limit: float, eos: str
+) -> str:
+    best, assignment = outcome.best, guess.assignments[outcome.best.assignment]
+    first_role, *other_roles = (f"{r} = {assignment[r].pattern}" for r in RULES if r in assignment)
+    ties = outcome.near_ties
+    gates = guess.sizes.forms("gate", assignment["gate"])[0].stack.outputs
     gate = {config.heads: "bank and head", 1: "bank"}.get(gates, "bank, head and key channel")
     kind = "SFT, with the Alpaca template" if config.template else "base"
     loss = f"{outcome.bits_per_byte:.3f} bits a byte (limit {limit:.2f}), {outcome.nats:.3f} nats"
     rows = [
-        *(("Roles:" * (not n), f"{r} = {g.pattern}") for n, (r, g) in enumerate(roles)),
+        ("Roles:", first_role),
+        *(("", role) for role in other_roles),
         ("Model:", f"{_sizes(guess)}; {kind}; EOS {eos} ({config.eos_token_id})"),
         ("Shapes:", f"a gate for each {gate}; banks {_MERGES[config.merge]}"),
         ("Layout:", " ".join(f"{key}={getattr(best, key)}" for key in LAYOUT_CHOICES)),
@@ -46,12 +56,12 @@ def wiring(candidate: Candidate) -> str:
 
 
 def list_tensors(path: Path) -> str:
-    header, card = read_header(path), Stated()
-    shapes = {name: stored.shape for name, stored in header.items()}
-    guess = guess_roles(shapes, card.head_dim, card.banks, card.roles)
+    header, defaults = read_header(path), Overrides()
+    shapes = {name: info.shape for name, info in header.items()}
+    guess = guess_roles(shapes, defaults.head_dim, defaults.banks, defaults.roles)
     roles: defaultdict[str, set[str]] = defaultdict(set)
-    for reading in guess.readings:
-        for role, group in reading.items():
+    for assignment in guess.assignments:
+        for role, group in assignment.items():
             for name in group.names:
                 roles[name].add(role)
 
@@ -67,13 +77,13 @@ def list_tensors(path: Path) -> str:
     return "\n".join([f"{path.name}: {len(header)} tensors, {total:,} numbers", *lines, verdict])
 
 
-def _settings(guess: Guess, candidate: Candidate) -> list[str]:
-    reading = guess.readings[candidate.reading]
-    roles = [f"roles.{role}={group.pattern}" for role, group in reading.items()]
+def _settings(guess: RoleGuess, candidate: Candidate) -> list[str]:
+    assignment = guess.assignments[candidate.assignment]
+    roles = [f"roles.{role}={group.pattern}" for role, group in assignment.items()]
     return roles + [f"{key}={getattr(candidate, key)}" for key in CHOICES]
 
 
-def _sizes(guess: Guess) -> str:
+def _sizes(guess: RoleGuess) -> str:
     sizes = guess.sizes
     return (
         f"{len(guess.layers)} layers of width {sizes.dim}, {sizes.heads} heads of "

@@ -12,13 +12,17 @@ from lwt_engine.errors import ModelError
 from lwt_server.importing.names import Group, Shape, group_tensors
 from lwt_server.importing.shapes import Sizes, possible_sizes
 
-Reading = dict[str, Group]
-"""The group that has each role."""
+Assignment = dict[str, Group]
+"""Maps each role, such as `q` or `router`, to the group of tensors that has it."""
 
-MAX_READINGS = 24
+MAX_ASSIGNMENTS = 24
 _BEAM = 128
-# A hint alone must not leave a usual role empty: `state_norm` may be the only norm before q.
-_EXPLAINED, _SAID, _HINTED, _USUAL = 1000, 10, 3, 4
+# The points that an assignment earns for each group of tensors.
+_EXPLAINED = 1000
+_NAMED = 10
+_HINTED = 3
+# More than a hint, which must not leave a usual role empty: `state_norm` may be the only norm.
+_USUAL = 4
 
 _MIXER = (
     "att|attn|attention|mix|mixer|mixing|rec|recur.*|rnn|gla|ssm|lwt|mem|memory|time|seq|wave.*"
@@ -40,36 +44,53 @@ _NOT_MOE = f"{_VECTOR}|attn|attention"
 class Rule(NamedTuple):
     """Patterns for whole words of a name, which may also have a `w` or `proj` stuck to them."""
 
-    says: str
+    names: str
+    """Words that name the role outright."""
     hints: tuple[str, ...] = ()
+    """Weaker evidence. Each pattern that matches adds to the score."""
     never: str = ""
+    """Words that rule the role out."""
     needs: str = ""
     """Keeps a stray vector from passing as a gain or a bias that a model may lack."""
 
 
 RULES = {
-    "embed": Rule(".*emb.*|wte|tok.*", never="pos.*|wpe"),
-    "lm_head": Rule("lm|.*head|out|output|unemb.*|classifier|cls|logits", never="pos.*|wpe"),
-    "final_norm": Rule(_GAIN, ("final|f|last|out|output",), f"{_BIAS}|emb.*"),
-    "mix_norm": Rule(_GAIN, (_MIXER, "1|in|input|pre"), f"{_BIAS}|q|k|post|moe|ffn|mlp", _ANY_GAIN),
-    "q": Rule("q|query|queries", never=_NOT_MIXER),
-    "k": Rule("k|keys?", never=_NOT_MIXER),
-    "v": Rule("v|val|values?", never=_NOT_MIXER),
-    "qkv": Rule("qkv|query", ("in|input|fused",), _NOT_MIXER),
-    "gate": Rule(_FORGET, (f"{_GATE}|f|a", "banks?", _MIXER), _NOT_MIXER),
+    "embed": Rule(names=".*emb.*|wte|tok.*", never="pos.*|wpe"),
+    "lm_head": Rule(names="lm|.*head|out|output|unemb.*|classifier|cls|logits", never="pos.*|wpe"),
+    "final_norm": Rule(names=_GAIN, hints=("final|f|last|out|output",), never=f"{_BIAS}|emb.*"),
+    "mix_norm": Rule(
+        names=_GAIN,
+        hints=(_MIXER, "1|in|input|pre"),
+        never=f"{_BIAS}|q|k|post|moe|ffn|mlp",
+        needs=_ANY_GAIN,
+    ),
+    "q": Rule(names="q|query|queries", never=_NOT_MIXER),
+    "k": Rule(names="k|keys?", never=_NOT_MIXER),
+    "v": Rule(names="v|val|values?", never=_NOT_MIXER),
+    "qkv": Rule(names="qkv|query", hints=("in|input|fused",), never=_NOT_MIXER),
+    "gate": Rule(names=_FORGET, hints=(f"{_GATE}|f|a", "banks?", _MIXER), never=_NOT_MIXER),
     "gate_bias": Rule(
-        f"{_BIAS}|{_SHORT_BIAS}|logits?",
+        names=f"{_BIAS}|{_SHORT_BIAS}|logits?",
         never=f"{_NORM}|moe|ffn|mlp|experts?|router|q|k|v|o|out|qkv",
         needs=f"{_BIAS}|{_SHORT_BIAS}|{_FORGET}|{_GATE}",
     ),
-    "head_norm": Rule(_GAIN, (_OF_Y,), f"{_BIAS}|(q|k|qk)(norm)?|moe|ffn|mlp|experts?", _GAIN),
-    "out": Rule("o|out|output|merge|combine", ("proj|dense",), _NOT_MIXER),
-    "moe_norm": Rule(_GAIN, (_MOE, "2|post|out"), f"{_BIAS}|q|k|premix", _ANY_GAIN),
-    "router": Rule("rout.*", (_GATE, _MOE), _NOT_MOE),
-    "premix": Rule("premix|pre", ("1|in|mix|gate", _MOE), _NOT_MOE),
-    "premix_norm": Rule(_GAIN, ("premix|pre|z|inner", "experts?|e"), _BIAS, _ANY_GAIN),
-    "up": Rule("up", ("2|3|mid", _MOE), _NOT_MOE),
-    "down": Rule("down", ("2|3|o|out", _MOE), _NOT_MOE),
+    "head_norm": Rule(
+        names=_GAIN,
+        hints=(_OF_Y,),
+        never=f"{_BIAS}|(q|k|qk)(norm)?|moe|ffn|mlp|experts?",
+        needs=_GAIN,
+    ),
+    "out": Rule(names="o|out|output|merge|combine", hints=("proj|dense",), never=_NOT_MIXER),
+    "moe_norm": Rule(
+        names=_GAIN, hints=(_MOE, "2|post|out"), never=f"{_BIAS}|q|k|premix", needs=_ANY_GAIN
+    ),
+    "router": Rule(names="rout.*", hints=(_GATE, _MOE), never=_NOT_MOE),
+    "premix": Rule(names="premix|pre", hints=("1|in|mix|gate", _MOE), never=_NOT_MOE),
+    "premix_norm": Rule(
+        names=_GAIN, hints=("premix|pre|z|inner", "experts?|e"), never=_BIAS, needs=_ANY_GAIN
+    ),
+    "up": Rule(names="up", hints=("2|3|mid", _MOE), never=_NOT_MOE),
+    "down": Rule(names="down", hints=("2|3|o|out", _MOE), never=_NOT_MOE),
 }
 OUTSIDE_LAYERS = "embed", "lm_head", "final_norm"
 REQUIRED = "embed", "q", "k", "v", "gate", "router", "premix", "up", "down"
@@ -77,31 +98,32 @@ _USUALLY_PRESENT = *REQUIRED, "qkv", "mix_norm", "moe_norm"
 
 
 @dataclass(frozen=True)
-class Guess:
+class RoleGuess:
     shapes: Mapping[str, Shape]
     groups: list[Group]
     sizes: Sizes
-    readings: list[Reading]
-    """At least one. Names and shapes speak equally for all."""
+    assignments: list[Assignment]
+    """At least one. Names and shapes support all equally, so only the loss can choose."""
 
     @property
     def layers(self) -> list[int]:
         """As the file numbers them."""
-        found = {n for group in self.readings[0].values() for n in group.layers if n is not None}
+        found = {n for group in self.assignments[0].values() for n in group.layers if n is not None}
         return sorted(found)
 
     def faults(self) -> list[str]:
         """Why the tensors are not those of an LWT, if they are not."""
-        reading, layers = self.readings[0], self.layers
+        assignment, layers = self.assignments[0], self.layers
         faults = []
-        if stray := [group.names[0] for group in self.groups if group not in reading.values()]:
+        if stray := [group.names[0] for group in self.groups if group not in assignment.values()]:
             listed = ", ".join(f"{name} {list(self.shapes[name])}" for name in stray[:3])
-            faults.append(f"nothing explains {listed}{' and others' * (len(stray) > 3)}")
-        if missing := [role for role in REQUIRED if role not in _filled(*reading)]:
+            more = " and others" if len(stray) > 3 else ""
+            faults.append(f"nothing explains {listed}{more}")
+        if missing := [role for role in REQUIRED if role not in _filled(*assignment)]:
             faults.append(f"no tensor fits the role of {', '.join(missing)}")
         if layers and len(layers) != layers[-1] + 1 - min(layers[0], 1):
             faults.append(f"its layers are numbered {layers}")
-        for group in reading.values():
+        for group in assignment.values():
             short = [n for n in layers if len(group.layers.get(n, ())) != group.parts]
             if short and group.in_layers:
                 faults.append(f"layer {short[0]} lacks a tensor {group.pattern}")
@@ -113,15 +135,15 @@ class Guess:
 
 
 def guess_roles(
-    shapes: Mapping[str, Shape], head_dim: int, banks: int, stated: Mapping[str, str]
-) -> Guess:
-    """The readings that explain the most tensors, and among those, that suit their names best."""
+    shapes: Mapping[str, Shape], head_dim: int, banks: int, stated_roles: Mapping[str, str]
+) -> RoleGuess:
+    """The assignments that explain the most tensors and, among those, suit their names best."""
     groups = group_tensors(shapes)
     points = {group: _points(group) for group in groups}
     if len(tables := [g for g in groups if not g.in_layers and len(g.shape) == 2]) == 1:
         # Of two tied tensors, a file may keep only the head's name.
         points[tables[0]].pop("lm_head", None)
-    for role, pattern in stated.items():
+    for role, pattern in stated_roles.items():
         matches = [g for g in groups if any(fnmatchcase(name, pattern) for name in g.names)]
         # The `*` of an index also matches the longer names of others.
         matches = [group for group in matches if group.pattern == pattern] or matches
@@ -131,8 +153,8 @@ def guess_roles(
         points[matches[0]] = {role: 2 * _EXPLAINED}
 
     scored = [(*_assign(points, size), size) for size in possible_sizes(groups, head_dim, banks)]
-    _, readings, sizes = max(scored, key=lambda entry: entry[0])
-    return Guess(shapes, groups, sizes, readings)
+    _, assignments, sizes = max(scored, key=lambda entry: entry[0])
+    return RoleGuess(shapes, groups, sizes, assignments)
 
 
 def _points(group: Group) -> dict[str, int]:
@@ -143,11 +165,14 @@ def _points(group: Group) -> dict[str, int]:
             map(re.compile(f"w?({pattern})(w|proj)?").fullmatch, group.words)
         )
 
+    def points(role: str, rule: Rule) -> int:
+        named = _NAMED if has(rule.names) else 0
+        hinted = sum(_HINTED for hint in rule.hints if has(hint))
+        usual = _USUAL if role in _USUALLY_PRESENT else 0
+        return _EXPLAINED + named + hinted + usual
+
     return {
-        role: _EXPLAINED
-        + _SAID * has(rule.says)
-        + _HINTED * sum(map(has, rule.hints))
-        + _USUAL * (role in _USUALLY_PRESENT)
+        role: points(role, rule)
         for role, rule in RULES.items()
         if group.in_layers != (role in OUTSIDE_LAYERS)
         and not has(rule.never)
@@ -155,21 +180,23 @@ def _points(group: Group) -> dict[str, int]:
     }
 
 
-def _assign(points: Mapping[Group, Mapping[str, int]], sizes: Sizes) -> tuple[int, list[Reading]]:
-    """Keeps the best readings of the groups so far, for each set of roles that they fill."""
-    best: dict[frozenset[str], tuple[int, list[Reading]]] = {frozenset(): (0, [{}])}
+def _assign(
+    points: Mapping[Group, Mapping[str, int]], sizes: Sizes
+) -> tuple[int, list[Assignment]]:
+    """Keeps the best assignments of the groups so far, for each set of roles that they fill."""
+    best: dict[frozenset[str], tuple[int, list[Assignment]]] = {frozenset(): (0, [{}])}
     for group, allowed in points.items():
         fitting = {role: _filled(role) for role in allowed if sizes.forms(role, group)}
         best = dict(heapq.nlargest(_BEAM, best.items(), key=lambda entry: entry[1][0]))
-        for taken, (total, readings) in list(best.items()):
+        for taken, (total, assignments) in list(best.items()):
             for role, filled in fitting.items():
                 if taken.isdisjoint(filled):
                     score = total + allowed[role]
                     to_beat, tied = best.get(taken | filled, (0, []))
                     if score >= to_beat:
-                        longer = [reading | {role: group} for reading in readings]
+                        longer = [assignment | {role: group} for assignment in assignments]
                         kept = (tied if score == to_beat else []) + longer
-                        best[taken | filled] = score, kept[:MAX_READINGS]
+                        best[taken | filled] = score, kept[:MAX_ASSIGNMENTS]
     return max(best.values(), key=lambda entry: entry[0])
 
 

@@ -33,15 +33,15 @@ class Scorer:
 
     def _score(self, candidate: Candidate, passages: list[Passage]) -> Iterator[Tensor]:
         model = _SharingLWT(self._checkpoint, candidate, self._packed, self._ops)
-        limit = max(len(passage.tokens) for passage in passages)
-        tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (limit, 2, 1))
+        max_rows = max(len(passage.tokens) for passage in passages)
+        tokens, starts, slots = (torch.zeros(size, dtype=torch.int64) for size in (max_rows, 2, 1))
         states, logits = torch.empty(1, *model.config.state_shape), torch.empty(0)
 
         def forward(rows: int) -> None:
             nonlocal logits
             logits = model.logits(model.forward(tokens[:rows], Batch(starts, slots), states))
 
-        run = self._ops.prepare((forward, limit))
+        run = self._ops.prepare((forward, max_rows))
         for passage in passages:
             rows, first = len(passage.tokens), passage.first_scored
             tokens[:rows], starts[1] = torch.tensor(passage.tokens), rows
@@ -63,9 +63,9 @@ class _SharingLWT(LWT[Any]):
 
         class Sharing(Loader[Any]):
             def matrix(self, *names: str, dtype: torch.dtype | None = None) -> Any:
-                recipe = tuple(checkpoint.recipe(candidate, name) for name in names)
-                if names not in packed or packed[names][0] != recipe:
-                    packed[names] = recipe, super().matrix(*names, dtype=dtype)
+                cache_key = tuple(checkpoint.cache_key(candidate, name) for name in names)
+                if names not in packed or packed[names][0] != cache_key:
+                    packed[names] = cache_key, super().matrix(*names, dtype=dtype)
                 return packed[names][1]
 
         self._load(Sharing(lambda n: checkpoint.weight(candidate, n, shapes[n]), ops, None))

@@ -1,5 +1,6 @@
 """The shapes that each role may have, and the ways that a stored tensor can hold one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, product
@@ -8,14 +9,24 @@ from typing import NamedTuple
 
 from lwt_server.importing.names import Group
 
-Stack = tuple[int, int, int]
-"""Parts (experts, banks, or q, k and v), outputs, inputs. A vector has one input."""
 
-# Orders of those three axes in memory. The last two lay the parts side by side.
+class Stack(NamedTuple):
+    """The shape of one layer's tensors of a role, as a stack of matrices."""
+
+    parts: int
+    """Experts, banks, or q, k and v."""
+    outputs: int
+    inputs: int
+    """A vector has one."""
+
+
+# Orders of a stack's three axes in memory. The last two lay the parts side by side.
 _ORDERS = (0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 0, 1)
 
 
 class Form(NamedTuple):
+    """One way to read a stored tensor: as this stack, with its axes in this order in memory."""
+
     stack: Stack
     order: tuple[int, int, int]
 
@@ -37,32 +48,47 @@ class Sizes:
     def stacks(self, role: str) -> list[Stack]:
         dim, banks, channels = self.dim, self.banks, self.heads * self.head_dim
         experts, hidden, gates = self.experts, self.expert_dim, (1, self.heads, channels)
-        table: dict[str, list[Stack]] = {
-            "embed lm_head": [(1, self.vocab, dim)],
-            "final_norm mix_norm moe_norm": [(1, dim, 1)],
-            "q k v": [(1, channels, dim)],
-            "qkv": [(3, channels, dim)],
-            "gate": [(banks, count, dim) for count in gates],
-            "gate_bias": [(banks, count, 1) for count in gates],
-            "head_norm": [(n, size, 1) for n in (1, banks) for size in (channels, self.head_dim)],
-            "out": [(1, dim, channels), (banks, dim, channels)],
-            "router": [(experts, 1, dim)],
-            "premix": [(experts, hidden, dim)],
-            "premix_norm": [(experts, hidden, 1), (1, hidden, 1)],
-            "up": [(experts, hidden, hidden)],
-            "down": [(experts, dim, hidden)],
-        }
-        return next(stacks for roles, stacks in table.items() if role in roles.split())
+        match role:
+            case "embed" | "lm_head":
+                return [Stack(parts=1, outputs=self.vocab, inputs=dim)]
+            case "final_norm" | "mix_norm" | "moe_norm":
+                return [Stack(parts=1, outputs=dim, inputs=1)]
+            case "q" | "k" | "v":
+                return [Stack(parts=1, outputs=channels, inputs=dim)]
+            case "qkv":
+                return [Stack(parts=3, outputs=channels, inputs=dim)]
+            case "gate":
+                return [Stack(parts=banks, outputs=count, inputs=dim) for count in gates]
+            case "gate_bias":
+                return [Stack(parts=banks, outputs=count, inputs=1) for count in gates]
+            case "head_norm":
+                return [
+                    Stack(parts=parts, outputs=size, inputs=1)
+                    for parts, size in product((1, banks), (channels, self.head_dim))
+                ]
+            case "out":
+                return [Stack(parts=parts, outputs=dim, inputs=channels) for parts in (1, banks)]
+            case "router":
+                return [Stack(parts=experts, outputs=1, inputs=dim)]
+            case "premix":
+                return [Stack(parts=experts, outputs=hidden, inputs=dim)]
+            case "premix_norm":
+                return [Stack(parts=parts, outputs=hidden, inputs=1) for parts in (experts, 1)]
+            case "up":
+                return [Stack(parts=experts, outputs=hidden, inputs=hidden)]
+            case "down":
+                return [Stack(parts=experts, outputs=dim, inputs=hidden)]
+        raise KeyError(role)
 
     def forms(self, role: str, group: Group) -> list[Form]:
-        """None if it cannot have the role, and two if its shape leaves the storage open."""
+        """Empty if it cannot have the role, and two if its shape leaves the storage open."""
         for stack in self.stacks(role):
-            if group.size != stack[0] * stack[1] * stack[2]:
+            if group.size != math.prod(stack):
                 continue
             if forms := _forms(stack, group):
                 return forms
-            has_a_row_a_head = group.parts == 1 and group.shape[1:] == (self.head_dim,)
-            if has_a_row_a_head and role in ("head_norm", "gate_bias"):
+            has_row_per_head = group.parts == 1 and group.shape[1:] == (self.head_dim,)
+            if has_row_per_head and role in ("head_norm", "gate_bias"):
                 return [Form(stack, _ORDERS[0])]
         return []
 
@@ -86,7 +112,7 @@ def possible_sizes(groups: list[Group], head_dim: int, banks: int) -> Iterator[S
 
 
 def _forms(stack: Stack, group: Group) -> list[Form]:
-    if not group.size or group.parts not in (1, stack[0]):
+    if not group.size or group.parts not in (1, stack.parts):
         return []
     cuts = set(accumulate(group.shape[:-1], mul))
     exact: dict[tuple[int, ...], Form] = {}

@@ -12,7 +12,7 @@ from lwt_engine.errors import ModelError
 from lwt_engine.shared.configs.base import Epsilon, Size
 from lwt_engine.shared.configs.lwt import HeadNorm, QkMap, RouterSoftmax
 from lwt_engine.shared.files import read_text
-from lwt_server.importing.roles import RULES, Guess
+from lwt_server.importing.roles import RULES, RoleGuess
 
 # The likeliest value of each comes first. Choices that change a matrix come before those that
 # do not, so that a search in this order seldom packs one again.
@@ -34,12 +34,13 @@ CHOICES = LAYOUT_CHOICES | WIRING_CHOICES
 EXPERT_MATRICES = "router", "premix", "up", "down"
 MIXER_MATRICES = "q", "k", "v", "qkv", "gate", "out"
 
-Options = dict[str, tuple[Any, ...]]
+SearchSpace = dict[str, tuple[Any, ...]]
+"""The values that each field of a candidate may take, the likeliest first."""
 
 
 class Candidate(NamedTuple):
-    reading: int
-    """An index into `Guess.readings`."""
+    assignment: int
+    """An index into `RoleGuess.assignments`."""
     expert_storage: str
     mixer_storage: str
     outer_axis: str
@@ -50,15 +51,12 @@ class Candidate(NamedTuple):
     qk_map: QkMap
     head_norm: HeadNorm
     router_softmax: RouterSoftmax
-    muted: str = ""
+    ablated: str = ""
     """A role whose weights are zeroed, to see what the model loses by it."""
 
-    def but(self, **changes: Any) -> "Candidate":
-        return self._replace(**changes)
 
-
-class Stated(Struct, frozen=True, forbid_unknown_fields=True):
-    """What a user knows. The defaults are those of LWT-80M's card."""
+class Overrides(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a user states with `--wiring` and `--set`. Defaults follow LWT-80M's model card."""
 
     head_dim: Size = 64
     banks: Size = 4
@@ -71,7 +69,7 @@ class Stated(Struct, frozen=True, forbid_unknown_fields=True):
     """Written beside the other keys."""
 
 
-def read_stated(path: Path | None, settings: Iterable[str]) -> Stated:
+def read_overrides(path: Path | None, settings: Iterable[str]) -> Overrides:
     """A TOML file's keys, overridden by settings such as `qk_map=silu` or `roles.q=*.wq`."""
     try:
         keys = tomllib.loads(read_text(path)) if path else {}
@@ -86,23 +84,23 @@ def read_stated(path: Path | None, settings: Iterable[str]) -> Stated:
         else:
             keys[key] = value
 
-    _check_known("A key of the wiring", keys, [*CHOICES, *Stated.__struct_fields__[:-1]])
+    _check_known("A key of the wiring", keys, [*CHOICES, *Overrides.__struct_fields__[:-1]])
     choices = {key: str(keys.pop(key)) for key in CHOICES if key in keys}
     for key, value in choices.items():
         _check_known(key, [value], CHOICES[key])
     try:
-        stated = msgspec.convert(keys | {"choices": choices}, Stated, strict=False)
+        overrides = msgspec.convert(keys | {"choices": choices}, Overrides, strict=False)
     except msgspec.ValidationError as error:
         raise ModelError(f"Cannot use the stated wiring: {error}.") from error
-    _check_known("A role", stated.roles, list(RULES))
-    return stated
+    _check_known("A role", overrides.roles, list(RULES))
+    return overrides
 
 
-def open_options(guess: Guess, stated: Stated) -> Options:
-    """The values that each field of a candidate may take, the likeliest first."""
-    reading, sizes = guess.readings[0], guess.sizes
-    forms = {role: sizes.forms(role, group) for role, group in reading.items()}
-    options: Options = {"reading": tuple(range(len(guess.readings))), **CHOICES}
+def search_space(guess: RoleGuess, overrides: Overrides) -> SearchSpace:
+    """What is left open by the tensors' shapes and by the user."""
+    assignment, sizes = guess.assignments[0], guess.sizes
+    forms = {role: sizes.forms(role, group) for role, group in assignment.items()}
+    space: SearchSpace = {"assignment": tuple(range(len(guess.assignments))), **CHOICES}
 
     def shown(roles: Iterable[str]) -> list[str]:
         return [forms[role][0].storage for role in roles if len(forms.get(role, ())) == 1]
@@ -111,26 +109,25 @@ def open_options(guess: Guess, stated: Stated) -> Options:
         votes = 2 * shown(roles) + shown(EXPERT_MATRICES + MIXER_MATRICES)
         likeliest = sorted(CHOICES[key], key=votes.count, reverse=True)
         is_open = any(len(forms.get(role, ())) > 1 for role in roles)
-        options[key] = tuple(likeliest if is_open else likeliest[:1])
+        space[key] = tuple(likeliest if is_open else likeliest[:1])
     if sizes.heads == 1 or sizes.banks == 1:
-        options["outer_axis"] = ("bank",)
-    if sizes.heads == 1 or "qkv" not in reading:
-        options["qkv_order"] = ("whole",)
-    is_summed = "out" not in forms or forms["out"][0].stack[0] == 1
+        space["outer_axis"] = ("bank",)
+    if sizes.heads == 1 or "qkv" not in assignment:
+        space["qkv_order"] = ("whole",)
+    is_summed = "out" not in forms or forms["out"][0].stack.parts == 1
     if not is_summed:
-        options["sum_scale"] = ("1",)
-    gains = forms["head_norm"][0].stack[0] if "head_norm" in forms else 0
+        space["sum_scale"] = ("1",)
+    gains = forms["head_norm"][0].stack.parts if "head_norm" in forms else 0
     allowed = {"none": not gains, "each_bank": True, "after_sum": is_summed and gains <= 1}
-    options["head_norm"] = tuple(value for value, is_allowed in allowed.items() if is_allowed)
+    space["head_norm"] = tuple(value for value, is_allowed in allowed.items() if is_allowed)
 
-    for key, value in stated.choices.items():
-        if key in WIRING_CHOICES and value not in options[key]:
+    for key, value in overrides.choices.items():
+        if key in WIRING_CHOICES and value not in space[key]:
             raise ModelError(
-                f"{key} is stated as {value}, but the tensors allow only "
-                f"{' or '.join(options[key])}."
+                f"{key} is stated as {value}, but the tensors allow only {' or '.join(space[key])}."
             )
-        options[key] = (value,)
-    return options
+        space[key] = (value,)
+    return space
 
 
 def _check_known(what: str, values: Iterable[str], known: list[str] | tuple[str, ...]) -> None:
