@@ -4,16 +4,24 @@ TORCH_INDEX ?= $(if $(wildcard /dev/kfd),https://download.pytorch.org/whl/rocm7.
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# Threads that spin while they wait would take the cores from the other worker. Files are handed
+# out in the order that tests/conftest.py gives them.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run setup test test-cluster lint bench bench-features bench-steadiness bench-sessions bench-cluster soak kernels-check cpu-kernels-check
+.PHONY: run setup test test-slow test-cluster lint bench bench-features bench-steadiness bench-sessions bench-cluster soak kernels-check cpu-kernels-check
 
 run: .venv/runtime.stamp
 	$(BIN)/lwt serve $(ARGS)
 
 setup: .venv/dev.stamp $(if $(shell command -v npm),clients/examples/node_modules)
 
-test: kernels-check
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: setup
+	$(BIN)/python -m benchmarks.kernels_check gfx1151
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 test-cluster: .venv/cluster.stamp
 	benchmarks/isolated $(BIN)/pytest tests/cluster $(ARGS)

@@ -23,6 +23,28 @@ settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# A worker that took one of these last would run on alone. Roughly the longest first.
+LONG_FILES = [
+    "tests/sessions/test_durability.py",
+    "tests/engine/test_devices.py",
+    "tests/ops/test_gpu.py",
+    "tests/ops/test_ops.py",
+    "tests/importing/test_import.py",
+    "tests/api/test_lifecycle.py",
+    "tests/api/test_playground.py",
+    "tests/deploy/test_containers.py",
+    "tests/engine/test_engine.py",
+    "tests/engine/test_checks.py",
+    "tests/models/test_families.py",
+    "tests/importing/test_import_storage.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {file: place for place, file in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def never_the_users_data(tmp_path_factory):

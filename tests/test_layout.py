@@ -1,5 +1,7 @@
-"""Which packages may import which."""
+"""The shape of the packages, and what they import at run time. `make lint` holds their layers."""
 
+import importlib
+import pkgutil
 import subprocess
 import sys
 
@@ -33,3 +35,9 @@ def test_imports(package, forbidden):
     ).split()
     assert any(module.startswith(f"{package}.") for module in modules)
     assert forbidden.isdisjoint(modules)
+
+
+@pytest.mark.parametrize(("package", "limit"), [("lwt_server", 10), ("lwt_engine", 6)])
+def test_few_modules_lie_outside_the_packages_of_the_stages(package, limit):
+    modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    assert 0 < len([module for module in modules if not module.ispkg]) <= limit

@@ -25,32 +25,47 @@ def simulated(faults=""):
     return {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GPU_FAULTS": faults}
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def health(server):
     return httpx.get(f"{server.url}/health").json()
 
 
-def test_a_gpu_serves_what_the_cpu_does(micro_folder):
-    replies = []
-    for device, path in (("auto", "graphs"), ("cpu", "cpu")):
-        with (
-            running_server(micro_folder, "--device", device, "--slots", "2", **simulated()) as s,
-            httpx.Client(base_url=s.url, timeout=60) as client,
-        ):
-            assert (health(s)["path"], health(s)["fallbacks"]) == (path, {})
+@pytest.fixture(scope="module")
+def without_gpu(micro_folder, base_folder, instruct_folder):
+    """A server that is left to choose its device, with 5 MB of the pool for each model."""
+    models = micro_folder, base_folder, instruct_folder
+    with running_server(*models, "--device", "auto", "--pool-memory", "15 MB", **NO_GPU) as server:
+        yield server
+
+
+def test_a_gpu_serves_what_the_cpu_does(micro_folder, without_gpu):
+    def reply_of(server):
+        with httpx.Client(base_url=server.url, timeout=60) as client:
             fields = {"prompt": "Hello there", "seed": 1, "max_tokens": 6}
             scored = complete(client, **fields, logprobs=0)["choices"][0]["logprobs"]
-            replies.append((text_of(client, **fields, top_p=0.9), scored["token_logprobs"]))
-    (gpu_text, gpu_logprobs), (cpu_text, cpu_logprobs) = replies
+            return text_of(client, **fields, top_p=0.9), scored["token_logprobs"]
+
+    with running_server(micro_folder, "--device", "auto", "--slots", "2", **simulated()) as server:
+        assert (health(server)["path"], health(server)["fallbacks"]) == ("graphs", {})
+        gpu_text, gpu_logprobs = reply_of(server)
+    cpu_text, cpu_logprobs = reply_of(without_gpu)
     assert gpu_text == cpu_text
     assert gpu_logprobs == pytest.approx(cpu_logprobs, abs=1e-4)
+
+
+def test_a_demanded_cpu_is_no_fallback(server):
+    assert (health(server)["path"], health(server)["fallbacks"]) == ("cpu", {})
 
 
 @pytest.mark.parametrize(
     ("device", "faults", "path", "reasons"),
     [
         ("gpu", "graphs:wrong kernels:none", "kernels", ["differ from the reference"]),
-        ("gpu", "graphs:crash kernels:full", "torch", ["signal 9", "out of memory"]),
-        ("auto", "graphs:crash kernels:crash", "cpu", ["signal 9", "signal 9"]),
+        slow("gpu", "graphs:crash kernels:full", "torch", ["signal 9", "out of memory"]),
+        slow("auto", "graphs:crash kernels:crash", "cpu", ["signal 9", "signal 9"]),
     ],
 )
 def test_the_next_path_that_is_right_is_used_and_reported(
@@ -68,6 +83,7 @@ def test_the_next_path_that_is_right_is_used_and_reported(
         assert f"The {failed} path failed. {reason}" in log
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_on_graphs_restarts_without_them(micro_folder):
     with running_server(micro_folder, **simulated("graphs:none kernels:none")) as server:
         assert health(server)["path"] == "graphs"
@@ -76,6 +92,7 @@ def test_an_engine_that_dies_on_graphs_restarts_without_them(micro_folder):
         assert "signal 9" in health(server)["fallbacks"]["graphs"]
 
 
+@pytest.mark.slow
 def test_a_hang_falls_back_and_a_known_fault_of_the_host_is_named(micro_folder, monkeypatch):
     for name, value in (simulated("kernels:hang") | {"PATH": "", "CC": "missing"}).items():
         monkeypatch.setenv(name, value)
@@ -91,15 +108,15 @@ def test_a_hang_falls_back_and_a_known_fault_of_the_host_is_named(micro_folder, 
     assert re.match("The engine did not start.*Install gcc", launcher.fallbacks["kernels"])
 
 
+@pytest.mark.slow
 def test_a_demanded_gpu_that_is_never_right_is_an_error(micro_folder):
     environment = simulated("graphs:crash kernels:crash torch:wrong")
     log = failed_start(micro_folder, "--device", "gpu", "--port", "0", **environment)
     assert re.search("Error: The GPU cannot be used.*differ from the reference", log)
 
 
-def test_with_no_gpu_auto_takes_the_cpu_and_a_demand_is_an_error(micro_folder):
-    with running_server(micro_folder, "--device", "auto", **NO_GPU) as server:
-        report, log = health(server), server.log
+def test_with_no_gpu_auto_takes_the_cpu_and_a_demand_is_an_error(micro_folder, without_gpu):
+    report, log = health(without_gpu), without_gpu.log
     cause = report["fallbacks"]["gpu"]
     assert report["path"] == "cpu"
     assert f"Using the CPU. {cause}" in log
@@ -107,10 +124,10 @@ def test_with_no_gpu_auto_takes_the_cpu_and_a_demand_is_an_error(micro_folder):
     assert f"Error: The GPU cannot be used. {cause}" in log
 
 
-def test_the_models_share_the_pools_budget(base_folder, instruct_folder):
+def test_the_models_share_the_pools_budget(without_gpu):
     each = 4 * 2 * 4 * 2 * 64 * 64 + 9 * 330
-    with running_server(base_folder, instruct_folder, "--pool-memory", "10 MB") as server:
-        assert set(health(server)["slots"].values()) == {5_000_000 // each - 1}
+    slots = health(without_gpu)["slots"]
+    assert slots["base"] == slots["instruct"] == 5_000_000 // each - 1
 
 
 @pytest.mark.parametrize(
@@ -118,7 +135,7 @@ def test_the_models_share_the_pools_budget(base_folder, instruct_folder):
     [
         (["--pool-memory", "lots"], "not a size"),
         (["--pool-memory", "4"], "0.5 MiB for 1 slot, but its share of --pool-memory is 0.0 MiB"),
-        (["--pool-memory", "1MiB", "--slots", "8"], "2.3 MiB for 8 slots"),
+        slow(["--pool-memory", "1MiB", "--slots", "8"], "2.3 MiB for 8 slots"),
         (["--device", "tpu"], "'tpu'"),
     ],
 )
@@ -140,6 +157,7 @@ def test_the_doctor_checks_and_times(micro_folder):
     assert re.findall(r"^(\d+) streams? +[\d,]+ ", report, re.MULTILINE) == ["1", "32", "256"]
 
 
+@pytest.mark.slow
 def test_the_doctor_names_what_is_wrong_and_goes_on(micro_folder):
     command = [sys.executable, "-m", "lwt_engine.doctor", micro_folder]
     status, report = doctor(command, **simulated("kernels:wrong graphs:none"))
@@ -152,6 +170,7 @@ def test_the_doctor_names_what_is_wrong_and_goes_on(micro_folder):
     assert "256 streams" in graphs
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_on_a_crash_a_missing_gpu_or_a_missing_model(micro_folder):
     command = [LWT, "doctor", micro_folder, "--device", "gpu"]
     for (status, report), expected in (
