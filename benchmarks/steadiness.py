@@ -1,11 +1,13 @@
 """What should not change with the load: a token's cost, the gaps between tokens, and memory."""
 
 import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import httpx
 import psutil
@@ -30,6 +32,24 @@ TRIVIAL = replace(
 LONG_PROMPT = 4096
 MEMORY_SLOTS = 32
 MIB = 1 << 20
+FLOOD_VOCABULARY = 4096
+FLOOD_SETTLING_SECONDS = 3
+
+
+class Flood(NamedTuple):
+    requests: int
+    choices: int
+    prompt_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.requests} prompts of {self.prompt_tokens:,} tokens with n = {self.choices}"
+
+
+FLOODS = (
+    Flood(requests=16, choices=128, prompt_tokens=16),
+    Flood(requests=4, choices=1, prompt_tokens=2_000_000),
+    Flood(requests=128, choices=1, prompt_tokens=4000),
+)
 
 
 def flat_cost(url: str) -> str:
@@ -104,7 +124,48 @@ def http_side(trivial: Path) -> Iterator[str]:
             yield f"{streams} streams: {rate:,.0f} tokens/s; {per_core:,.0f} in a second of HTTP"
 
 
-PARTS = "http", "context", "gaps", "memory"
+def beside_a_flood(model: Path, weights: WeightFormat) -> Iterator[str]:
+    """A second owner's wait for its first token, while the first keeps the engine full."""
+    flags = "--device", "cpu", "--weights", weights
+    with running_server(model, *flags, LWT_API_KEYS="flooding waiting") as server:
+
+        def first_token() -> float:
+            body = {"prompt": new_prompt(FLOOD_VOCABULARY, PROMPT_TOKENS), "max_tokens": 1}
+            response = httpx.post(url, json=body, headers=_key("waiting"), timeout=600)
+            return response.raise_for_status().elapsed.total_seconds()
+
+        url = f"{server.url}/v1/completions"
+        for flood in FLOODS:
+            with _flooding(server.url, flood):
+                time.sleep(FLOOD_SETTLING_SECONDS)
+                waits = [1000 * first_token() for _ in range(9)]
+            yield f"{flood}: first token in {median(waits):.0f} ms, at worst {max(waits):.0f}"
+            while httpx.get(f"{server.url}/health").json()["running"]:
+                time.sleep(0.1)
+
+
+@contextmanager
+def _flooding(url: str, flood: Flood) -> Iterator[None]:
+    """Its replies are not read, so that the client takes nothing from the server's cores."""
+    with (
+        httpx.Client(headers=_key("flooding"), limits=httpx.Limits()) as client,
+        ExitStack() as open_,
+    ):
+        for _ in range(flood.requests):
+            prompt = new_prompt(FLOOD_VOCABULARY, flood.prompt_tokens)
+            body = {"prompt": prompt, "n": flood.choices, "max_tokens": 2048, "ignore_eos": True}
+            stream = client.stream(
+                "POST", f"{url}/v1/completions", json=body | {"stream": True}, timeout=600
+            )
+            open_.enter_context(stream).raise_for_status()
+        yield
+
+
+def _key(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"}
+
+
+PARTS = "http", "context", "gaps", "memory", "flood"
 
 
 def main(
@@ -118,7 +179,12 @@ def main(
         trivial = write_untrained(Path(scratch, "trivial"), TRIVIAL)
         for line in http_side(trivial) if "http" in parts else ():
             print("Trivial model,", line)
-        for name, config in MODELS.items():
+        if "flood" in parts:
+            large = write_untrained(Path(scratch, "flooded"), LWT_80M)
+            for name, model in {"lwt-nano": Path("lwt-nano"), "LWT-80M": large}.items():
+                for line in beside_a_flood(model, weights):
+                    print(f"{name},", line)
+        for name, config in MODELS.items() if set(parts) - {"http", "flood"} else ():
             folder = write_untrained(Path(scratch, name), config)
             with running_server(folder, "--device", "cpu", "--weights", weights) as server:
                 OverHttp(server.url, server.process.pid).warm_up(33)

@@ -7,15 +7,21 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from lwt_engine.cache.resume import Resumer
-from lwt_engine.errors import RequestError
-from lwt_engine.messages import Request, Score, Update
+from lwt_engine.errors import MissingOriginError, RequestError
+from lwt_engine.messages import Fault, Request, Score, Update
 from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import NOT_FINITE
 from lwt_engine.shared.grammars import Grammars, Matcher
 from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets
 from lwt_engine.step.logprobs import score
 from lwt_engine.step.runner import MAX_SCORED_ROWS, Runner
-from lwt_engine.step.scheduler import Chunk, Scheduler, Sequence
+from lwt_engine.step.scheduler import Scheduler
+from lwt_engine.step.sequence import Chunk, Sequence
+
+
+def refusal(request_id: int, error: RequestError) -> Update:
+    fault: Fault = "missing origin" if isinstance(error, MissingOriginError) else "request"
+    return Update(request_id, error=str(error), fault=fault)
 
 
 class Engine:
@@ -46,7 +52,6 @@ class Engine:
         self.snapshots = self._resumer.snapshots
         self.tokens_per_sync = tokens_per_sync
         self.grammars = grammars
-        self._matchers: dict[int, Matcher] = {}
         self.batch_size = 0
         """Of the last step."""
         self.must_flush = False
@@ -54,31 +59,40 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting) + self._resumer.following
+        return len(self.scheduler.waiting) + len(self._resumer.waiting_siblings)
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
-        """Queue a request. Kernels check no bounds, so its ids and length are checked here."""
+    def add(self, request: Request, grammar: Matcher | None = None) -> None:
+        """Queue a request. Kernels check no bounds, so its ids and length are checked here.
+
+        Its `grammar` is compiled now, unless it is given.
+        """
         if request.id in self.scheduler.running or request.id in self.scheduler.waiting:
             raise RequestError(f"Request {request.id} is already in the engine.")
         if not request.prompt:
             raise RequestError("The prompt has no tokens.")
         self.config.check_tokens(request.prompt)
         self.config.check_tokens(request.sampling.logit_bias)
-        if request.grammar and not self.grammars:
-            raise RequestError("This engine has no tokenizer to follow a grammar with.")
+        self.config.check_tokens(request.output or ())
+        if request.grammar and grammar is None:
+            if self.grammars is None:
+                raise RequestError("This engine has no tokenizer to follow a grammar with.")
+            grammar = self.grammars.compile(request.grammar, request.owner).result()
         if (window := self.config.max_context) is not None:
             room = window + 1 - request.position - len(request.prompt)
             if room < 1 or request.position < 0:
                 raise RequestError(f"This model's context is {window} tokens.")
             request = replace(request, max_tokens=min(request.max_tokens, room))
-        self._resumer.add(request)
+        self._resumer.add(Sequence.of(request, grammar))
 
     def abort(self, request_id: int) -> None:
-        self._resumer.cancel(request_id)
+        sequence = self.scheduler.running.get(request_id)
+        # Or a prompt that outlasts its client's patience would never be read, however often sent.
+        if sequence and sequence.num_computed and not sequence.output:
+            self._resumer.save(sequence)
         self._remove(request_id)
 
     def run(self, *requests: Request) -> dict[int, list[Update]]:
@@ -92,10 +106,10 @@ class Engine:
         return dict(updates)
 
     def step(self, others_decoding: bool = False) -> list[Update]:
-        updates = [update for new in self.scheduler.admit() for update in self._start(new)]
+        updates = list(self._admit())
         chunks = self.scheduler.schedule(others_decoding)
         self.batch_size = len(chunks)
-        self.must_flush = bool(updates) or not all(chunk.sequence.generated for chunk in chunks)
+        self.must_flush = bool(updates) or not all(chunk.sequence.is_decoding for chunk in chunks)
         if not chunks:
             return updates
         for tokens in self.runner.run(chunks, self._steps_for(chunks)):
@@ -123,45 +137,50 @@ class Engine:
         """How many steps the device can take before the host is needed."""
         steps = self.tokens_per_sync // len(chunks)
         for sequence, _ in chunks:
-            request, generated = sequence.request, sequence.generated
+            request, generated = sequence.request, len(sequence.output)
             if steps <= 1 or request.top_logprobs is not None or request.grammar:
                 return 1
-            if generated < max(1, request.sampling.min_tokens):
+            if not sequence.is_decoding or generated < request.sampling.min_tokens:
                 return 1
             steps = min(steps, request.max_tokens - generated)
         return steps
 
+    def _admit(self) -> Iterator[Update]:
+        """Fill the free slots, and pause sequences of owners who hold more than their share."""
+        scheduler, paused = self.scheduler, set[Sequence]()
+        while (sequence := scheduler.next_waiting()) and sequence not in paused:
+            if not scheduler.free_slots:
+                if (victim := scheduler.victim_for(sequence.request.owner)) is None:
+                    return
+                self._resumer.pause(victim)
+                scheduler.pause(victim)
+                paused.add(victim)
+            scheduler.admit(sequence)
+            try:
+                yield from self._start(sequence)
+            except RequestError as error:
+                self._remove(sequence.request.id)
+                yield refusal(sequence.request.id, error)
+
     def _start(self, sequence: Sequence) -> Iterator[Update]:
         request, sampling = sequence.request, sequence.request.sampling
         self._resumer.start(sequence)
-        if request.origin:
+        if request.origin and not sequence.was_paused:
             yield Update(request.id, cached=sequence.num_computed)
-        if not sequence.unread:
+        if not sequence.num_pending:
             self._remove(request.id)
             yield Update(request.id, finish="length", saved=sequence.saved)
             return
-        self._sampler.reset(sequence.slot, sampling)
-        if sampling.min_tokens:
+        self._sampler.reset(sequence.slot, sampling, sequence.output)
+        if len(sequence.output) < sampling.min_tokens:
             self._sampler.allow(sequence.slot, self.runner.ends, False)
-        if request.grammar and (failure := self._constrain(sequence)):
-            yield failure
-
-    def _constrain(self, sequence: Sequence) -> Update | None:
-        """Mask the next token, or else end the request and say why."""
-        request, token = sequence.request, sequence.tokens[-1] if sequence.generated else None
-        try:
-            if self.grammars and request.grammar and token is None:
-                self._matchers[request.id] = self.grammars.start(request.grammar)
-            self._sampler.allow_only(sequence.slot, self._matchers[request.id].allowed_after(token))
-            self._sampler.allow(sequence.slot, self.runner.ends - {self.config.eos_token_id}, False)
-        except RequestError as error:
-            self.abort(request.id)
-            return Update(request.id, error=str(error), fault="request")
-        return None
+        if sequence.grammar:
+            sequence.matcher = sequence.matcher or sequence.grammar.after(sequence.output)
+            self._sampler.allow_only(sequence.slot, sequence.matcher.allowed(self.runner.ends))
 
     def _remove(self, request_id: int) -> None:
         self.must_flush = True
-        self._matchers.pop(request_id, None)
+        self._resumer.remove(request_id)
         self.scheduler.remove(request_id)
 
     def _record(self, chunk: Chunk, update: Update) -> Update:
@@ -170,21 +189,30 @@ class Engine:
             self._remove(request.id)
             return Update(request.id, error="The model's logits are not finite.", fault="model")
         sequence.num_computed += chunk.length
+        sequence.num_scored += len(update.prompt_scores)
         if update.token is not None:
-            sequence.tokens.append(update.token)
-            if sequence.generated == request.sampling.min_tokens:
+            sequence.output.append(update.token)
+            sequence.is_recomputing = False
+            if len(sequence.output) == request.sampling.min_tokens:
                 self._sampler.allow(sequence.slot, self.runner.ends, True)
+        if not sequence.is_recomputing:
+            sequence.steps_in_slot += 1
         if update.token in self.runner.ends and not request.sampling.ignore_eos:
             update.finish = "stop"
-        elif not sequence.unread or 0 < request.max_tokens <= sequence.generated:
+        elif not sequence.num_pending or 0 < request.max_tokens <= len(sequence.output):
             update.finish = "length"
         self._resumer.advanced(sequence, finished=update.finish is not None)
         if sequence.saved and (update.finish or update.token is not None):
             update.saved, sequence.saved = sequence.saved, []
         if update.finish:
             self._remove(request.id)
-        elif request.grammar and update.token is not None:
-            return self._constrain(sequence) or update
+        elif sequence.matcher and update.token is not None:
+            try:
+                sequence.matcher.advance([update.token])
+            except RequestError as error:
+                self._remove(request.id)
+                return refusal(request.id, error)
+            self._sampler.allow_only(sequence.slot, sequence.matcher.allowed(self.runner.ends))
         return update
 
     def _score_tokens(self, chunks: list[Chunk], tokens: list[int]) -> dict[int, Score]:
@@ -206,7 +234,9 @@ class Engine:
             return []
         following = request.prompt[first : first + chunk.length]
         scores = []
-        for start in range(max(0, request.unscored - first), len(following), MAX_SCORED_ROWS):
+        for start in range(
+            max(0, chunk.sequence.num_scored - first), len(following), MAX_SCORED_ROWS
+        ):
             tokens = following[start : start + MAX_SCORED_ROWS]
             logits = self.runner.logits_within(index, start, len(tokens))
             scores += score(logits, tokens, [request.top_logprobs] * len(tokens))

@@ -59,6 +59,8 @@ class Request(Struct, frozen=True):
     """How many tokens the state has read before `prompt`."""
     owner: str = ""
     """Slots and steps are shared equally among owners."""
+    output: list[int] | None = None
+    """Set when a request that lost its origin while paused is sent again: its reply so far."""
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -86,7 +88,7 @@ class SavedSnapshot(Struct, array_like=True, gc=False):
 
 
 class Update(Struct, array_like=True, gc=False):
-    """What one step did for one request."""
+    """What one step did for one request. An empty one says that its grammar has compiled."""
 
     id: int
     token: int | None = None

@@ -12,19 +12,14 @@ from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError, RequestError
 from lwt_engine.messages import Origin, Request, Sampling
 from lwt_engine.models.checkpoint import load_model
-from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.process import worker
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
 from tests.helpers.oracle import oracle_logprobs
 from tests.helpers.support import EOS, TINY, results, tokens_of
+from tests.helpers.updates import outcome
 
 SLOTS, BUDGET = 3, 8
-
-
-@pytest.fixture(scope="module")
-def model(base_folder):
-    return load_model(base_folder, CpuOps(2))
 
 
 @pytest.fixture
@@ -63,9 +58,9 @@ arrivals = st.fixed_dictionaries(
 @pytest.mark.parametrize("tokens_per_sync", [1, 8])
 @given(st.lists(st.tuples(arrivals, st.integers(0, 4), st.none() | st.integers(0, 7)), max_size=8))
 def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(
-    model, tokens_per_sync, traffic
+    any_model, tokens_per_sync, traffic
 ):
-    engine = Engine(model, SLOTS, BUDGET, tokens_per_sync)
+    engine = Engine(any_model, SLOTS, BUDGET, tokens_per_sync)
     updates, aborted, requests = defaultdict(list), set(), []
     for fields, steps, leaver in traffic:
         requests.append(Request(len(requests), **fields))
@@ -80,21 +75,17 @@ def test_a_request_gets_what_it_would_alone_whoever_joins_or_leaves(
         updates[request_id] += rest
     assert sorted(engine.scheduler.free_slots) == list(range(SLOTS))
 
-    def outcome(updates):
-        generated = [(u.token, u.score) for u in updates if u.token is not None]
-        return generated, [score for u in updates for score in u.prompt_scores], updates[-1].finish
-
     for request in requests:
         if request.id not in aborted:
-            alone = Engine(model, 1).run(request)[request.id]
+            alone = Engine(any_model, 1).run(request)[request.id]
             assert outcome(updates[request.id]) == outcome(alone)
 
 
 @given(st.integers(0, 1000), st.integers(1, SLOTS))
-def test_a_reply_that_ends_between_two_syncs_leaves_its_slot_as_it_was(model, seed, replies):
+def test_a_reply_that_ends_between_two_syncs_leaves_its_slot_as_it_was(any_model, seed, replies):
     samplings = [Sampling(logit_bias={EOS: 4.5}, seed=seed + i) for i in range(replies)]
     requests = [Request(i, [5], 12, sampling) for i, sampling in enumerate(samplings)]
-    ahead, stepwise = Engine(model, SLOTS, BUDGET, 12), Engine(model, SLOTS, BUDGET)
+    ahead, stepwise = Engine(any_model, SLOTS, BUDGET, 12), Engine(any_model, SLOTS, BUDGET)
     assert ahead.run(*requests) == stepwise.run(*requests)
     assert torch.equal(ahead.runner.states[:replies], stepwise.runner.states[:replies])
     counts = (engine.runner.sampler.state.counts[:replies] for engine in (ahead, stepwise))
@@ -171,11 +162,11 @@ def test_what_would_leave_a_kernels_bounds_is_refused(engine, bad):
 
 @given(st.integers(1, 20), st.integers(0, 3), st.sets(st.integers(1, 5), max_size=2), st.booleans())
 def test_followers_get_their_own_replies_from_one_reading(
-    model, length, max_tokens, leavers, cache
+    any_model, length, max_tokens, leavers, cache
 ):
     prompt, origin = list(range(1, 1 + length)), Origin(chain.seed("")) if cache else None
     alone = [Request(i, prompt, max_tokens, Sampling(seed=i), 0) for i in range(6)]
-    engine = Engine(model, SLOTS, BUDGET, cache=Budgets(cache << 24, 0))
+    engine = Engine(any_model, SLOTS, BUDGET, cache=Budgets(cache << 24, 0))
     engine.add(replace(alone[0], origin=origin))
     for request in alone[1:]:
         engine.add(replace(request, prompt=prompt[-1:], shares_prompt_with=0))
@@ -188,7 +179,7 @@ def test_followers_get_their_own_replies_from_one_reading(
     updates = engine.run()
     assert updates.keys() == set(range(6)) - leavers
     for index, own in updates.items():
-        assert results(own) == Engine(model, 1).run(alone[index])[index]
+        assert results(own) == Engine(any_model, 1).run(alone[index])[index]
     assert sum(read) == length - 1 + sum(len(tokens_of(own)) for own in updates.values())
     assert (engine.waiting, len(engine.scheduler.free_slots)) == (0, SLOTS)
 

@@ -8,8 +8,6 @@ from lwt_engine.cache.prefixes import Prefixes
 from lwt_engine.engine import Engine
 from lwt_engine.errors import MissingOriginError, RequestError
 from lwt_engine.messages import Origin, Request, Sampling
-from lwt_engine.models.checkpoint import load_model
-from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
 from tests.helpers.support import EOS, TINY, results, tokens_of
@@ -31,11 +29,6 @@ def test_prefix_searches(members, removed, path):
     assert prefixes.longest_prefix(path) == max(starts, key=len, default=None)
     shared = [n for n in range(len(path) + 1) if any(m.startswith(path[:n]) for m in members)]
     assert prefixes.longest_shared(path) == max(shared, default=0)
-
-
-@pytest.fixture(scope="module")
-def model(base_folder):
-    return load_model(base_folder, CpuOps(2))
 
 
 @pytest.fixture
@@ -153,9 +146,9 @@ requests = st.tuples(
 
 
 @given(st.lists(requests, max_size=10), st.sampled_from([(1, 0), (3, 0), (2, 2), (0, 1), (30, 0)]))
-def test_any_traffic_gets_what_a_cold_engine_gives(model, traffic, sizes):
-    budgets = Budgets(*(size * ONE for size in sizes))
-    engine, sent, updates, aborted = Engine(model, 2, 8, 4, budgets), [], [], set()
+def test_any_traffic_gets_what_a_cold_engine_gives(any_model, traffic, sizes):
+    budgets = Budgets(*(size * (any_model.config.state_bytes + 4096) for size in sizes))
+    engine, sent, updates, aborted = Engine(any_model, 2, 8, 4, budgets), [], [], set()
     for parent, suffix, max_tokens, steps, abort in traffic:
         history = []
         if parent is not None and parent < len(sent):
@@ -174,6 +167,6 @@ def test_any_traffic_gets_what_a_cold_engine_gives(model, traffic, sizes):
 
     for request in (request for request in sent if request.id not in aborted):
         ours = [u for u in updates if u.id == request.id]
-        assert results(ours) == results(Engine(model, 1).run(request)[request.id])
+        assert results(ours) == results(Engine(any_model, 1).run(request)[request.id])
     engine.snapshots.forget(SEED.referrer)
     assert (engine.snapshots.used, len(engine.scheduler.free_slots)) == ((0, 0), 2)

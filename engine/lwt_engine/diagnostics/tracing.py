@@ -14,7 +14,7 @@ from lwt_engine.engine import Engine
 from lwt_engine.messages import Trace, Update
 from lwt_engine.ops.interface import Experts, Norm, Ops
 from lwt_engine.ops.reference import ReferenceOps
-from lwt_engine.step.scheduler import Chunk
+from lwt_engine.step.sequence import Chunk
 
 _ROWS = 128
 

@@ -1,8 +1,11 @@
 """Token masks that hold a reply to an llguidance grammar. Importing this does not import torch."""
 
+import copy
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache, partial
+from collections import defaultdict
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,49 +30,68 @@ def _thread_with_a_deep_stack() -> ThreadPoolExecutor:
     return thread
 
 
-_compiler = _thread_with_a_deep_stack()
+# One for each owner, so that nobody waits for another's grammar.
+_compilers = defaultdict[str, ThreadPoolExecutor](_thread_with_a_deep_stack)
 
 
 class Matcher:
+    """A place in a grammar. `after` leaves it as it is, so requests can share a start."""
+
     def __init__(self, matcher: "LLMatcher", config: ModelConfig) -> None:
         self._matcher, self._config = matcher, config
+        self._bits = self._next_bits()
 
-    def allowed_after(self, token: int | None) -> np.ndarray:
-        """The next token's mask. Once the grammar is complete, it allows only EOS."""
-        if token is not None:
-            self._matcher.consume_token(token)
+    def after(self, tokens: list[int]) -> "Matcher":
+        own = copy.copy(self)
+        own._matcher = self._matcher.deep_copy()
+        if tokens:
+            own.advance(tokens)
+        return own
+
+    def advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        self._bits = self._next_bits()
+
+    def allowed(self, end_tokens: Collection[int]) -> np.ndarray:
+        """The next token's mask. Every end token is allowed just where the grammar may end."""
+        mask = np.unpackbits(self._bits, count=self._config.vocab_size, bitorder="little")
+        mask[list(end_tokens)] = mask[self._config.eos_token_id]
+        return mask.view(bool)
+
+    def _next_bits(self) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(bits, count=self._config.vocab_size, bitorder="little").view(bool)
         cause = " ".join(self._matcher.get_error().partition("\n<")[0].split())[:300]
-        if mask[self._config.eos_token_id] and not (cause or self._matcher.is_accepting()):
+        byte, bit = divmod(self._config.eos_token_id, 8)
+        if not cause and bits[byte] >> bit & 1 and not self._matcher.is_accepting():
             cause = "it spells out a special token"
         if cause:
             raise RequestError(f"The schema cannot be enforced: {cause}")
-        return mask
+        return bits
 
 
 class Grammars:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self._folder, self._config = folder, config
-        self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
-        """Slow the first time, so worth calling on another thread before `start`."""
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def start(self, grammar: str) -> Matcher:
-        return Matcher(self.compiled(grammar).deep_copy(), self._config)
+    def compile(self, grammar: str, owner: str = "") -> Future[Matcher]:
+        """The grammar's start, or a `RequestError`. Owners share none, or timing would tell."""
+        return _compilers[owner].submit(self._compiled, grammar, owner)
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, grammar: str, _owner: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(max_items_in_row=_MAX_PARSER_ITEMS, verbose_errors=False)
-        compile_it = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
-        return _compiler.submit(compile_it).result()
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return Matcher(matcher, self._config)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        config, source = self._config, (self._folder / "tokenizer.json").read_text("utf-8-sig")
+        config = self._config
         try:
+            source = (self._folder / "tokenizer.json").read_text("utf-8-sig")
             return LLTokenizer(source, config.vocab_size, config.eos_token_id)
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             raise RequestError("This model's tokenizer cannot follow a schema.") from error

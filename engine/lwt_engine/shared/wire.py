@@ -10,6 +10,7 @@ from lwt_engine.messages import Request, Update
 from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, WeightFormat
 
 LENGTH = struct.Struct("<I")
+HEARTBEAT_SECONDS = 1
 
 
 class Load(Struct, tag=True):
@@ -93,6 +94,10 @@ class PathFailed(Struct, tag=True):
     reason: str
 
 
+class Heartbeat(Struct, tag=True):
+    """The engine is idle, or in a step that has not hung."""
+
+
 class Stepped(Struct, tag=True):
     """All streams' updates from a step or a few, and the load that remains."""
 
@@ -104,7 +109,7 @@ class Stepped(Struct, tag=True):
 
 
 Command = Load | Submit | Abort | Pin | Forget | Fetch
-Report = Advice | Loaded | LoadFailed | PathFailed | Stepped
+Report = Advice | Heartbeat | Loaded | LoadFailed | PathFailed | Stepped
 
 decode_command = msgspec.msgpack.Decoder[Command](Command).decode
 decode_report = msgspec.msgpack.Decoder[Report](Report).decode

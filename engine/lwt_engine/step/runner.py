@@ -11,7 +11,7 @@ from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import Batch
 from lwt_engine.step.inputs import StepInputs
 from lwt_engine.step.sampler import Sampler
-from lwt_engine.step.scheduler import Chunk
+from lwt_engine.step.sequence import Chunk
 
 MAX_SCORED_ROWS = 256
 _NO_DRAW = -1.0
@@ -54,7 +54,7 @@ class Runner:
         """
         rows = len(chunks)
         self._stage(chunks, steps)
-        if all(chunk.sequence.generated for chunk in chunks):
+        if all(chunk.sequence.is_decoding for chunk in chunks):
             self.decode(rows)
             self.logits, chosen = self._decoded
         else:
@@ -75,7 +75,7 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         for sequence, length in chunks:
-            tokens += sequence.tokens[sequence.num_computed : sequence.num_computed + length]
+            tokens += sequence.tokens(sequence.num_computed, sequence.num_computed + length)
             positions += range(first := sequence.position, first + length)
         self._starts = [0, *accumulate(chunk.length for chunk in chunks)]
         draws = [

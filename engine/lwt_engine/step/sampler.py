@@ -1,7 +1,7 @@
 """Keeps each slot's sampling settings, token mask and random numbers for the `sample` op."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -34,7 +34,8 @@ class Sampler:
         )
         self._generators = [random.Random() for _ in range(slots)]
 
-    def reset(self, slot: int, sampling: Sampling) -> None:
+    def reset(self, slot: int, sampling: Sampling, output: Sequence[int] = ()) -> None:
+        """`output` is what has been drawn so far, if the sequence was paused."""
         # Assigning a number to an element would be a blocking copy to a GPU.
         state = self.state
         greedy = sampling.temperature < GREEDY_BELOW
@@ -51,6 +52,11 @@ class Sampler:
         if bias := sampling.logit_bias:
             state.bias[slot, list(bias)] = state.bias.new_tensor(list(bias.values()))
         self._generators[slot].seed(sampling.seed)
+        if output:
+            drawn = torch.tensor(output).bincount(minlength=state.counts.shape[1])
+            state.counts[slot].copy_(drawn)
+            for _ in output:
+                self.draw(slot)
 
     def allow(self, slot: int, tokens: Iterable[int], allowed: bool) -> None:
         for token in tokens:

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import time
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,12 +17,15 @@ from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets
 from lwt_server import limits, metrics
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.engine_link.process import Launcher
+from lwt_server.engine_link.queue_room import Place, QueueRoom
 from lwt_server.errors import ApiError
 from lwt_server.options import Options
 
 logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 4
+# An engine that misses this many heartbeats is replaced.
+MAX_SILENT_BEATS = 25
 _SHUTTING_DOWN = "The server is shutting down."
 
 Inbox = asyncio.Queue[Update]
@@ -38,8 +40,7 @@ def failure_of(update: Update) -> ApiError:
 @dataclass(slots=True)
 class _Pending:
     inbox: Inbox
-    tokens: int
-    """What it counts against the queue's limit."""
+    place: Place
     since: float = field(default_factory=time.perf_counter)
     next_wait: Histogram = metrics.FIRST_TOKEN
 
@@ -50,7 +51,8 @@ class EngineClient:
         self.is_draining = False
         self.held_back = 0
         """Turns that wait to enter the engine's own queue."""
-        self._admitting = Counter[object]()
+        self._queue, self._preparing = QueueRoom(), QueueRoom()
+        self._silent_beats = 0
         self.loaded: wire.Loaded | None = None
         self.running, self.waiting, self.cached = 0, 0, NO_SNAPSHOTS
         self.launcher = launcher
@@ -79,15 +81,14 @@ class EngineClient:
         """A place in the queue while a new request is prepared. It may submit even in a drain."""
         if self.status != "ok":
             raise self._unavailable()
-        tokens = body_bytes // _BYTES_PER_TOKEN
-        limits.check_queue(
-            len(self._pending) + len(self._admitting) + 1, self._admitting.total() + tokens
-        )
-        self._admitting[place := object()] = tokens
+        place = Place(owner, tokens=body_bytes // _BYTES_PER_TOKEN)
+        self._preparing.check([place])
+        self._queue.check([Place(owner, tokens=0)] * (self._preparing.sequences_of(owner) + 1))
+        self._preparing.enter(place)
         try:
             yield
         finally:
-            del self._admitting[place]
+            self._preparing.leave(place)
 
     async def started(self) -> asyncio.Task[None]:
         """Wait for an engine. The task keeps one running, and raises if one cannot start."""
@@ -109,17 +110,36 @@ class EngineClient:
                     logger.info("The engine is running again (%s).", loaded.summary)
                 else:
                     ready.set_result(None)
-                while isinstance(report := await self._process.receive(), wire.Stepped):
-                    self.running, self.waiting = report.running, report.waiting
-                    self.cached = report.cached
-                    for size in report.batch_sizes:
-                        metrics.BATCH_SIZE.observe(size)
-                    self._deliver(report.updates)
+                await self._listen()
                 self._state = "restarting"
                 self._fail_all("The engine died; it is being restarted.")
             ending = await self._process.ending()
             logger.error("%s Restarting it.", ending)
             self.launcher.distrust(loaded.compute_path, ending)
+
+    async def _listen(self) -> None:
+        """Until the engine dies, or hangs and is killed."""
+        watchdog = asyncio.create_task(self._kill_when_silent())
+        try:
+            while report := await self._process.receive():
+                self._silent_beats = 0
+                if isinstance(report, wire.Stepped):
+                    self.running, self.waiting = report.running, report.waiting
+                    self.cached = report.cached
+                    for size in report.batch_sizes:
+                        metrics.BATCH_SIZE.observe(size)
+                    self._deliver(report.updates)
+        finally:
+            watchdog.cancel()
+
+    async def _kill_when_silent(self) -> None:
+        """It counts beats and not seconds, since this process may have been stopped too."""
+        self._silent_beats = 0
+        while self._silent_beats < MAX_SILENT_BEATS:
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+            self._silent_beats += 1
+        logger.error("The engine has stopped answering.")
+        self._process.kill()
 
     def check_running(self) -> None:
         if self._state == "stopping":
@@ -135,20 +155,20 @@ class EngineClient:
         """Each request's updates reach `inbox`, up to one with `finish` or `error`."""
         if self._state != "ok":
             raise self._unavailable()
-        # A session's log can be longer than a request, and must still get its turn.
-        sizes = (
-            min(len(r.prompt), limits.MAX_PROMPT_TOKENS) + len(r.sampling.logit_bias)
-            for r in requests
-        )
-        new = {r.id: _Pending(inbox, size) for r, size in zip(requests, sizes, strict=True)}
-        queue = [*self._pending.values(), *new.values()]
-        limits.check_queue(len(queue), sum(pending.tokens for pending in queue))
-        self._pending |= new
+        places = [Place(request.owner, _queued_tokens(request)) for request in requests]
+        # One that is sent again was admitted long ago.
+        if requests[0].output is None:
+            self._queue.check(places)
+        for request, place in zip(requests, places, strict=True):
+            self._queue.enter(place)
+            self._pending[request.id] = _Pending(inbox, place)
         self._process.send(wire.Submit(model, requests, traced))
 
     def abort(self, ids: Iterable[int]) -> None:
         """Never waits, so it is safe in a cancelled task."""
-        if unfinished := [request_id for request_id in ids if self._pending.pop(request_id, None)]:
+        if unfinished := [request_id for request_id in ids if request_id in self._pending]:
+            for request_id in unfinished:
+                self._queue.leave(self._pending.pop(request_id).place)
             self._process.send(wire.Abort(unfinished))
 
     def pin(self, referrer: str, names: list[bytes]) -> None:
@@ -183,8 +203,13 @@ class EngineClient:
                     pending.since, pending.next_wait = now, metrics.BETWEEN_TOKENS
                 pending.inbox.put_nowait(update)
                 if update.finish or update.error:
-                    del self._pending[update.id]
+                    self._queue.leave(self._pending.pop(update.id).place)
 
     def _fail_all(self, message: str) -> None:
         self.running, self.waiting, self.cached = 0, 0, NO_SNAPSHOTS
         self._deliver([Update(request_id, error=message) for request_id in self._pending])
+
+
+def _queued_tokens(request: Request) -> int:
+    """A session's log can be longer than a request may be, and must still get its turn."""
+    return min(len(request.prompt), limits.MAX_PROMPT_TOKENS) + len(request.sampling.logit_bias)

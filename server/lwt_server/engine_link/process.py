@@ -28,6 +28,8 @@ _ENGINE_ENVIRONMENT = {
     "OMP_WAIT_POLICY": "passive",
     # Huge pages for weights and states.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # Left to itself, malloc raises this and then keeps the large blocks that are freed.
+    "MALLOC_MMAP_THRESHOLD_": "131072",
 }
 
 
@@ -66,6 +68,10 @@ class EngineProcess:
             return None
 
         return await asyncio.wrap_future(self._fetcher.submit(exchange))
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
 
     async def ending(self) -> str:
         return f"The engine {describe_exit(await self._process.wait())}."
@@ -140,11 +146,11 @@ async def _spawn() -> AsyncIterator[EngineProcess]:
         )
     reader, writer = await asyncio.open_connection(sock=ours)
     fetcher = ThreadPoolExecutor(1)
+    engine = EngineProcess(process, reader, writer, our_fetches, fetcher)
     try:
-        yield EngineProcess(process, reader, writer, our_fetches, fetcher)
+        yield engine
     finally:
         writer.close()
         fetcher.submit(our_fetches.close)
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
+        engine.kill()
         await process.wait()

@@ -1,61 +1,68 @@
 """A job goes to the engine, and comes back as one stream of deltas."""
 
 import asyncio
-import itertools
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-import msgspec
+from msgspec.structs import replace
 
 from lwt_engine.messages import Request, Sampling, Update
 from lwt_server.engine_link.client import EngineClient, Inbox, failure_of, request_ids
+from lwt_server.errors import ApiError
 from lwt_server.generation.choice import Choice
 from lwt_server.generation.deltas import Delta, Usage
-from lwt_server.generation.job import Job
+from lwt_server.generation.job import Context, Job, Prompt
 
 # A backlog is worked off about this many tokens at a time, with other requests in between.
 _BATCH_TOKENS = 256
 
 
-class Generation:
-    """A `Reply` from the engine, queued once constructed."""
+Reload = Callable[[], Awaitable[Context]]
+"""Gives a session's context anew, with a state that the engine need not have."""
 
-    def __init__(self, job: Job, engine: EngineClient, owner: str) -> None:
+
+class Generation:
+    """A `Reply` from the engine."""
+
+    @classmethod
+    async def start(
+        cls, job: Job, engine: EngineClient, owner: str, reload: Reload | None = None
+    ) -> "Generation":
+        """Queue it. A grammar that does not compile is an error here, before any stream begins."""
+        generation = cls(job, engine, owner, reload)
+        if job.grammar and (update := await generation._next_update()).error:
+            generation.close()
+            if update.fault == "request":
+                param = job.grammar_param
+                raise ApiError(400, f"Invalid '{param}': {update.error}", param)
+            raise failure_of(update)
+        return generation
+
+    def __init__(
+        self, job: Job, engine: EngineClient, owner: str, reload: Reload | None = None
+    ) -> None:
         self.id, self.created, self.model = job.id, int(time.time()), job.model
-        self._copies = copies = job.choices_per_prompt
+        self._job, self._owner, self._reload = job, owner, reload
         self._engine, self._inbox = engine, Inbox()
         self._unfinished: dict[int, Choice] = {}
+        self._num_scored = 0
+        """Scores that have come for the prompt, if there is just one."""
         requests: list[Request] = []
-        tokens_of = [prompt.context.tokens + prompt.tokens for prompt in job.prompts]
-        for index, (prompt, copy) in enumerate(itertools.product(job.prompts, range(copies))):
-            # Scores come from reading a prompt, so a choice that shows them reads it itself.
-            follows = copy > 0 and not prompt.scored
-            tokens = tokens_of[index // copies]
-            request = Request(
-                id=next(request_ids),
-                prompt=tokens[-1:] if follows else tokens,
-                max_tokens=job.max_tokens,
-                sampling=_with_own_seed(prompt.sampling, copy),
-                top_logprobs=job.top_logprobs,
-                score_prompt=prompt.scored,
-                unscored=max(1, len(prompt.context.tokens)),
-                origin=None if follows else prompt.context.origin,
-                shares_prompt_with=requests[index - copy].id if follows else None,
-                grammar=job.grammar,
-                owner=owner,
-                position=prompt.context.skipped + (len(tokens) - 1 if follows else 0),
-            )
-            requests.append(request)
-            self._unfinished[request.id] = Choice(
-                index, prompt, job.model.vocabulary, job.stop_tokens
-            )
+        for prompt in job.prompts:
+            first = self._request(prompt, prompt.context)
+            for copy in range(job.choices_per_prompt):
+                request = _another_choice(first, copy) if copy else first
+                self._unfinished[request.id] = Choice(
+                    len(requests), prompt, job.model.vocabulary, job.stop_tokens
+                )
+                requests.append(request)
         self.choices = list(self._unfinished.values())
         engine.submit(job.model.index, requests, self._inbox)
 
     @property
     def usage(self) -> Usage:
         prompt_tokens = cached_tokens = 0
-        for choice in self.choices[:: self._copies]:
+        for choice in self.choices[:: self._job.choices_per_prompt]:
             context = choice.prompt.context
             prompt_tokens += context.skipped + len(context.tokens) + len(choice.prompt.tokens)
             cached_tokens += context.skipped + choice.cached
@@ -66,11 +73,7 @@ class Generation:
 
     async def is_admitted(self) -> bool:
         """Wait until the one choice has a slot. False if the engine lacks its origin."""
-        try:
-            update = await self._inbox.get()
-        except asyncio.CancelledError:
-            self.close()
-            raise
+        update = await self._next_update()
         if update.error and update.fault != "missing origin":
             raise failure_of(update)
         self.choices[0].cached = update.cached or 0
@@ -84,12 +87,16 @@ class Generation:
             for update in await self._next_updates():
                 if (choice := self._unfinished.get(update.id)) is None:
                     continue
+                if update.fault == "missing origin" and self._reload:
+                    await self._send_again(update.id, self._reload)
+                    continue
                 if update.error:
                     error = failure_of(update)
                     break
                 if update.cached is not None:
                     choice.cached = update.cached
                     continue
+                self._num_scored += len(update.prompt_scores)
                 delta = choice.take(update)
                 if delta.finish:
                     del self._unfinished[update.id]
@@ -100,6 +107,38 @@ class Generation:
                 yield deltas
             if error:
                 raise error
+
+    def _request(self, prompt: Prompt, context: Context) -> Request:
+        job = self._job
+        return Request(
+            id=next(request_ids),
+            prompt=context.tokens + prompt.tokens,
+            max_tokens=job.max_tokens,
+            sampling=_with_own_seed(prompt.sampling, 0),
+            top_logprobs=job.top_logprobs,
+            score_prompt=prompt.scored,
+            unscored=max(1, len(context.tokens)),
+            origin=context.origin,
+            grammar=job.grammar,
+            position=context.skipped,
+            owner=self._owner,
+        )
+
+    async def _send_again(self, request_id: int, reload: Reload) -> None:
+        """A session's turn was paused, and the engine then evicted every state that it had."""
+        context, choice = await reload(), self._unfinished.pop(request_id)
+        request = self._request(choice.prompt, context)
+        unscored = request.unscored + self._num_scored
+        request = replace(request, output=list(choice.sampled), unscored=unscored)
+        self._unfinished[request.id] = choice
+        self._engine.submit(self.model.index, [request], self._inbox)
+
+    async def _next_update(self) -> Update:
+        try:
+            return await self._inbox.get()
+        except asyncio.CancelledError:
+            self.close()
+            raise
 
     async def _next_updates(self) -> list[Update]:
         if not self._inbox.empty():
@@ -112,9 +151,24 @@ class Generation:
         return updates
 
 
+def _another_choice(first: Request, copy: int) -> Request:
+    request = replace(first, id=next(request_ids), sampling=_with_own_seed(first.sampling, copy))
+    # Scores come from reading a prompt, so a choice that shows them reads it itself.
+    if first.score_prompt:
+        return request
+    position = first.position + len(first.prompt) - 1
+    return replace(
+        request,
+        prompt=first.prompt[-1:],
+        position=position,
+        origin=None,
+        shares_prompt_with=first.id,
+    )
+
+
 def _with_own_seed(sampling: Sampling, copy: int) -> Sampling:
     if sampling.seed is None:
         return sampling
     # A large odd stride keeps one seed's choices apart from those of the seeds near it.
     seed = (sampling.seed + copy * 0x9E3779B97F4A7C15) % 2**64
-    return msgspec.structs.replace(sampling, seed=seed)
+    return replace(sampling, seed=seed)

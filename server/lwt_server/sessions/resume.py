@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 
@@ -18,14 +17,16 @@ from lwt_server.store.database import Database
 from lwt_server.store.records import Session
 from lwt_server.store.transactions import StartingPoint
 
-# A turn that waits for a slot holds a state outside every budget, so only this many may.
+# A turn that waits for a slot holds a state outside every budget, so only this many of each
+# owner's may.
 _MAX_ENTERING = 32
+_RESTARTED = "The engine was restarted; try again shortly."
 
 
 class Resumer:
     def __init__(self, database: Database, engine: EngineClient) -> None:
         self._database, self._engine = database, engine
-        self._entering: defaultdict[int, asyncio.Semaphore] = defaultdict(
+        self._entering: defaultdict[tuple[int, str], asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, _MAX_ENTERING)
         )
 
@@ -34,7 +35,7 @@ class Resumer:
         to_read = session.length + len(job.prompts[0].tokens)
         limits.check_window(to_read, job.model.config.max_context, "a session and its new prompt")
         limits.check_session(to_read + job.max_tokens)
-        entering = self._entering[job.model.index]
+        entering = self._entering[job.model.index, session.owner]
         self._engine.held_back += 1
         try:
             await entering.acquire()
@@ -47,28 +48,39 @@ class Resumer:
 
     async def _enter(self, session: Session, job: Job, referrer: str) -> Generation:
         (prompt,) = job.prompts
-        async for ref, packed_tokens, state in self._starting_points(session, job):
-            view = None if state is None else memoryview(state)
-            origin = Origin(ref.name, ref.length == 0, referrer, view)
-            context = Context(origin, ref.length, chain.unpack(packed_tokens))
-            resumed = replace(job, prompts=[replace(prompt, context=context)])
-            generation = Generation(resumed, self._engine, session.owner)
-            if await generation.is_admitted():
-                return generation
-        raise ApiError(503, "The engine was restarted; try again shortly.")
-
-    async def _starting_points(self, session: Session, job: Job) -> AsyncIterator[StartingPoint]:
-        """The cheapest first."""
-        (prompt,) = job.prompts
         # A snapshot holds no logits, so the log's last token may have to be read again.
         needs_logits = prompt.scored or not prompt.tokens
         max_length = max(0, session.length - 1) if needs_logits else session.length
+        reload = partial(self._stored_context, session, job.model.index, max_length, referrer)
+
+        async def attempt(context: Context) -> Generation | None:
+            resumed = replace(job, prompts=[replace(prompt, context=context)])
+            generation = await Generation.start(resumed, self._engine, session.owner, reload)
+            return generation if await generation.is_admitted() else None
+
         for ref in session.resume.snapshots:
-            if ref.length <= max_length:
-                yield StartingPoint(ref, session.resume.tokens_after(ref))
-        fingerprint = self._engine.fingerprint(job.model.index)
-        stored = await self._database.read(
+            start = StartingPoint(ref, session.resume.tokens_after(ref))
+            if ref.length <= max_length and (
+                generation := await attempt(_context(start, referrer))
+            ):
+                return generation
+        if generation := await attempt(await reload()):
+            return generation
+        raise ApiError(503, _RESTARTED)
+
+    async def _stored_context(
+        self, session: Session, model: int, max_length: int, referrer: str
+    ) -> Context:
+        fingerprint = self._engine.fingerprint(model)
+        start = await self._database.read(
             transactions.starting_point, session, fingerprint, max_length
         )
-        if self._engine.fingerprint(job.model.index) == fingerprint:
-            yield stored
+        if self._engine.fingerprint(model) != fingerprint:
+            raise ApiError(503, _RESTARTED)
+        return _context(start, referrer)
+
+
+def _context(start: StartingPoint, referrer: str) -> Context:
+    state = None if start.state is None else memoryview(start.state)
+    origin = Origin(start.ref.name, start.ref.length == 0, referrer, state)
+    return Context(origin, start.ref.length, chain.unpack(start.packed_tokens))
