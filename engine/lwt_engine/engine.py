@@ -6,17 +6,22 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from lwt_engine.cache.admission import Admission
+from lwt_engine.cache.pages import PagePool
 from lwt_engine.cache.resume import Resumer
+from lwt_engine.cache.snapshots import Snapshots
 from lwt_engine.errors import MissingOriginError, RequestError
 from lwt_engine.messages import Fault, Request, Score, Update
 from lwt_engine.models.base import AnyModel
 from lwt_engine.ops.interface import NOT_FINITE
 from lwt_engine.shared.grammars import Grammars, Matcher
-from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets
+from lwt_engine.shared.settings import NO_SNAPSHOTS, PAGE_SIZE, Budgets
 from lwt_engine.step.logprobs import score
 from lwt_engine.step.runner import MAX_SCORED_ROWS, Runner
 from lwt_engine.step.scheduler import Scheduler
 from lwt_engine.step.sequence import Chunk, Sequence
+
+_DEFAULT_TOKENS_PER_SLOT = 8192
 
 
 def refusal(request_id: int, error: RequestError) -> Update:
@@ -34,24 +39,45 @@ class Engine:
         cache: Budgets = NO_SNAPSHOTS,
         prefill_budget_while_decoding: int | None = None,
         end_tokens: Collection[int] = (),
+        num_token_ids: int | None = None,
         grammars: Grammars | None = None,
+        pages: int | None = None,
+        page_size: int = PAGE_SIZE,
     ) -> None:
         """A batch of fewer replies than `tokens_per_sync` takes several steps in one `step`.
 
-        `end_tokens` end a reply, as the config's own EOS does.
+        `end_tokens` end a reply, as the config's own EOS does. Only ids below `num_token_ids`, the
+        tokenizer's, are sampled. `pages` are for a model with attention.
         """
         self.model, self.config, self.weight_format = model, model.config, model.ops.weight_format
+        self.tokens_per_sync, self.grammars = tokens_per_sync, grammars
+        self.max_context = self.config.max_context
+        """The model's window, or less if the pages hold less."""
+        slot_tokens = min(self.max_context or 0, _DEFAULT_TOKENS_PER_SLOT)
+        pages = pages or slots * (slot_tokens // page_size + 3)
         self.scheduler = Scheduler(
             slots, prefill_budget, prefill_budget_while_decoding or prefill_budget
         )
-        self.runner = Runner(
-            model, slots, slots + prefill_budget, max(slots, tokens_per_sync), end_tokens
+        self.runner = runner = Runner(
+            model,
+            slots,
+            max_num_tokens=slots + prefill_budget,
+            max_draws=max(slots, tokens_per_sync),
+            end_tokens=end_tokens,
+            num_token_ids=num_token_ids,
+            pages=pages,
+            page_size=page_size,
         )
-        self._sampler = self.runner.sampler
-        self._resumer = Resumer(self.runner.states, cache, self.scheduler)
-        self.snapshots = self._resumer.snapshots
-        self.tokens_per_sync = tokens_per_sync
-        self.grammars = grammars
+        self.pages = None
+        if runner.kv is not None and runner.page_table is not None and self.max_context:
+            self.pages = PagePool(runner.kv[:pages], runner.page_table)
+            self.max_context = min(self.max_context, self.pages.max_tokens)
+        self.snapshots = Snapshots(self.config.state_bytes, model.ops.device, cache, self.pages)
+        self._sampler = runner.sampler
+        self._resumer = Resumer(runner.states, self.pages, self.snapshots, self.scheduler)
+        self._admission = Admission(self.scheduler, self._resumer, self.pages)
+        self._awaits_pages = False
+        """Whether nothing can run until the server sends more."""
         self.batch_size = 0
         """Of the last step."""
         self.must_flush = False
@@ -63,7 +89,7 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting) and not self._awaits_pages
 
     def add(self, request: Request, grammar: Matcher | None = None) -> None:
         """Queue a request. Kernels check no bounds, so its ids and length are checked here.
@@ -81,17 +107,30 @@ class Engine:
             if self.grammars is None:
                 raise RequestError("This engine has no tokenizer to follow a grammar with.")
             grammar = self.grammars.compile(request.grammar, request.owner).result()
-        if (window := self.config.max_context) is not None:
+        if (window := self.max_context) is not None:
             room = window + 1 - request.position - len(request.prompt)
             if room < 1 or request.position < 0:
                 raise RequestError(f"This model's context is {window} tokens.")
             request = replace(request, max_tokens=min(request.max_tokens, room))
         self._resumer.add(Sequence.of(request, grammar))
+        self._awaits_pages = False
+
+    def fill(self, request_id: int, data: memoryview) -> list[Update]:
+        """Give a request that `wants_pages` the next of them, as `Snapshots.read_pages` does."""
+        if (sequence := self.scheduler.running.get(request_id)) is None:
+            return []
+        self._awaits_pages = False
+        try:
+            self._resumer.fill(sequence, data)
+            return [] if sequence.missing_pages else list(self._begin_reading(sequence))
+        except RequestError as error:
+            self._remove(request_id)
+            return [refusal(request_id, error)]
 
     def abort(self, request_id: int) -> None:
         sequence = self.scheduler.running.get(request_id)
         # Or a prompt that outlasts its client's patience would never be read, however often sent.
-        if sequence and sequence.num_computed and not sequence.output:
+        if sequence and sequence.num_computed and not (sequence.output or sequence.missing_pages):
             self._resumer.save(sequence)
         self._remove(request_id)
 
@@ -107,9 +146,12 @@ class Engine:
 
     def step(self, others_decoding: bool = False) -> list[Update]:
         updates = list(self._admit())
+        if self.max_context:
+            self._admission.grow(self.tokens_per_sync, self.max_context)
         chunks = self.scheduler.schedule(others_decoding)
         self.batch_size = len(chunks)
         self.must_flush = bool(updates) or not all(chunk.sequence.is_decoding for chunk in chunks)
+        self._awaits_pages = bool(self.scheduler.running) and not chunks
         if not chunks:
             return updates
         for tokens in self.runner.run(chunks, self._steps_for(chunks)):
@@ -146,27 +188,25 @@ class Engine:
         return steps
 
     def _admit(self) -> Iterator[Update]:
-        """Fill the free slots, and pause sequences of owners who hold more than their share."""
-        scheduler, paused = self.scheduler, set[Sequence]()
-        while (sequence := scheduler.next_waiting()) and sequence not in paused:
-            if not scheduler.free_slots:
-                if (victim := scheduler.victim_for(sequence.request.owner)) is None:
-                    return
-                self._resumer.pause(victim)
-                scheduler.pause(victim)
-                paused.add(victim)
-            scheduler.admit(sequence)
+        for sequence, start in self._admission.admit():
             try:
+                self._resumer.start(sequence, start)
                 yield from self._start(sequence)
             except RequestError as error:
                 self._remove(sequence.request.id)
                 yield refusal(sequence.request.id, error)
 
     def _start(self, sequence: Sequence) -> Iterator[Update]:
-        request, sampling = sequence.request, sequence.request.sampling
-        self._resumer.start(sequence)
+        request = sequence.request
         if request.origin and not sequence.was_paused:
             yield Update(request.id, cached=sequence.num_computed)
+        if sequence.missing_pages:
+            yield Update(request.id, wants_pages=True)
+        else:
+            yield from self._begin_reading(sequence)
+
+    def _begin_reading(self, sequence: Sequence) -> Iterator[Update]:
+        request, sampling = sequence.request, sequence.request.sampling
         if not sequence.num_pending:
             self._remove(request.id)
             yield Update(request.id, finish="length", saved=sequence.saved)
@@ -179,7 +219,7 @@ class Engine:
             self._sampler.allow_only(sequence.slot, sequence.matcher.allowed(self.runner.ends))
 
     def _remove(self, request_id: int) -> None:
-        self.must_flush = True
+        self.must_flush, self._awaits_pages = True, False
         self._resumer.remove(request_id)
         self.scheduler.remove(request_id)
 

@@ -36,7 +36,7 @@ class Origin(Struct, frozen=True):
     referrer: str = ""
     """Who the request's snapshots are kept for."""
     state: memoryview | None = None
-    """The state itself, where the engine has no snapshot of it."""
+    """The state itself, where the engine has no snapshot of it. Its pages are asked for later."""
 
 
 class Request(Struct, frozen=True):
@@ -102,5 +102,7 @@ class Update(Struct, array_like=True, gc=False):
     fault: Fault | None = None
     """Whose the error is, unless the engine's."""
     trace: Trace | None = None
+    wants_pages: bool = False
+    """It has its slot and its origin's state, and waits for all of that state's pages."""
     saved: list[SavedSnapshot] = []
     """On a request's first token and its last update: the snapshots taken since, in order."""

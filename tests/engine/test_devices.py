@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks.launch import LWT, running_server
-from lwt_engine.shared.wire import Load
+from lwt_engine.shared.wire import Load, ModelToLoad
 from lwt_server.engine_link import process
 from tests.helpers.support import complete, eventually, failed_start, text_of
 
@@ -97,7 +97,9 @@ def test_a_hang_falls_back_and_a_known_fault_of_the_host_is_named(micro_folder, 
     for name, value in (simulated("kernels:hang") | {"PATH": "", "CC": "missing"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(process, "GPU_START_SECONDS", 12)
-    launcher = process.Launcher(Load([str(micro_folder)], [[0]], "auto", 1 << 20, 1, 1), False)
+    launcher = process.Launcher(
+        Load([ModelToLoad(str(micro_folder), [0])], "auto", 1 << 20, 1, 1), False
+    )
 
     async def start():
         async with launcher.start() as (_, loaded):

@@ -146,7 +146,7 @@ def test_every_end_token_is_allowed_just_where_a_grammar_may_end(model, base_fol
 def test_a_paused_request_whose_origin_is_gone_says_so(model):
     engine, seed = Engine(model, 1, cache=ROOMY), Origin(chain.seed(""))
     (saved,) = engine.run(Request(0, [1, 2, 3], 0, origin=seed))[0][-1].saved
-    origin = Origin(saved.name, False, state=engine.snapshots.get(saved.name).numpy().data)
+    origin = Origin(saved.name, False, state=engine.snapshots.read_state(saved.name).numpy().data)
     turn = Request(1, [3], 20, Sampling(seed=0, ignore_eos=True), origin=origin, position=2)
     whole, uncached = tokens_of(engine.run(turn)[1]), Engine(model, 1)
     updates = uncached.run(turn, Request(2, [5], 1, owner="b"))[1]

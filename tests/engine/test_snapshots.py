@@ -28,7 +28,7 @@ def test_prefix_searches(members, removed, path):
     starts = [member for member in members if path.startswith(member)]
     assert prefixes.longest_prefix(path) == max(starts, key=len, default=None)
     shared = [n for n in range(len(path) + 1) if any(m.startswith(path[:n]) for m in members)]
-    assert prefixes.longest_shared(path) == max(shared, default=0)
+    assert prefixes.nearest(path)[1] == max(shared, default=0)
 
 
 @pytest.fixture
@@ -75,10 +75,10 @@ def test_an_origin_is_found_by_name_or_supplied_or_missing(engine, model):
     _, expected = run(engine, [1, 2, 3, 4, 5], 5, origin=Origin(chain.seed("cold")))
     run(engine, [1, 2, 3, 4], 0)
     name = chain.extend(SEED.name, chain.pack([1, 2, 3]))
-    assert run(engine, [4, 5], 5, Origin(name, False))[1] == expected
+    assert run(engine, [4, 5], 5, Origin(name, False), position=3)[1] == expected
 
-    other, state = Engine(model, 1), engine.snapshots.get(name).numpy().data
-    assert run(other, [4, 5], 5, Origin(name, False, state=state))[1] == expected
+    other, state = Engine(model, 1), engine.snapshots.read_state(name).numpy().data
+    assert run(other, [4, 5], 5, Origin(name, False, state=state), position=3)[1] == expected
     with pytest.raises(MissingOriginError):
         run(other, [4, 5], 5, Origin(name, False))
     with pytest.raises(RequestError, match="size"):
@@ -91,7 +91,7 @@ def test_a_waiting_request_keeps_its_origin_through_an_eviction(model):
     run(engine, [1, 2, 3], 0)
     origin = Origin(chain.extend(SEED.name, chain.pack([1, 2])), False)
     ahead = [Request(i, [i, 5, 6], 3, origin=SEED) for i in range(2, 6)]
-    updates = engine.run(*ahead, Request(1, [3], 5, Sampling(seed=0), origin=origin))
+    updates = engine.run(*ahead, Request(1, [3], 5, Sampling(seed=0), origin=origin, position=2))
     assert tokens_of(updates[1]) == expected
 
 
@@ -132,7 +132,7 @@ def test_what_leaves_the_gpu_moves_to_memory_and_the_least_used_goes(model):
     hits = []
     for first in (1, 2, 3, 1, 4, 1, 2):
         hits.append(run(engine, [first, 5], 0)[0])
-        engine.snapshots._mover.submit(int).result()
+        engine.snapshots._tiers._mover.submit(int).result()
     assert hits == [0, 0, 0, 1, 0, 1, 0]
 
 

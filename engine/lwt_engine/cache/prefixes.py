@@ -24,11 +24,12 @@ class Prefixes:
             key = key[: _common_length(key, before)]
         return None
 
-    def longest_shared(self, key: bytes) -> int:
-        """The most leading bytes that `key` has in common with any member."""
+    def nearest(self, key: bytes) -> tuple[bytes, int]:
+        """The member that has the most leading bytes in common with `key`, and how many."""
         place = bisect_right(self._sorted, key)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
-        return max((_common_length(key, neighbour) for neighbour in neighbours), default=0)
+        shared = {neighbour: _common_length(key, neighbour) for neighbour in neighbours}
+        return max(shared.items(), key=lambda item: item[1], default=(b"", 0))
 
 
 def _common_length(a: bytes, b: bytes) -> int:

@@ -4,29 +4,41 @@ A snapshot holds no logits, so one is of use only if a token follows it. That is
 taken before its last token.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from lwt_engine.cache.snapshots import Snapshots
+from lwt_engine.cache.pages import PagePool
+from lwt_engine.cache.snapshots import Saved, Snapshots
 from lwt_engine.errors import MissingOriginError, RequestError
 from lwt_engine.messages import SavedSnapshot
 from lwt_engine.shared import chain
-from lwt_engine.shared.settings import Budgets
 from lwt_engine.step.scheduler import Scheduler
 from lwt_engine.step.sequence import Sequence
 
 _MISSING = "The state to resume from is not in memory."
 
 
+class Start(NamedTuple):
+    """Where a sequence goes on from."""
+
+    saved: Saved | None
+    """None for the empty state."""
+    has_lost_state: bool
+    """Whether it was paused, and that snapshot has been evicted."""
+
+
 class Resumer:
-    def __init__(self, states: Tensor, budgets: Budgets, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self, states: Tensor, pages: PagePool | None, snapshots: Snapshots, scheduler: Scheduler
+    ) -> None:
         self._states = states.flatten(1).view(torch.uint8)
-        self.snapshots = Snapshots(self._states.shape[1], states.device, budgets)
-        self._takes_snapshots = any(budgets)
-        self._held: dict[int, Tensor] = {}
-        """The states that new sequences will start from, so that an eviction cannot strand one."""
+        self._pages, self._snapshots, self._scheduler = pages, snapshots, scheduler
+        self._held: dict[int, Saved] = {}
+        """What new sequences will start from, so that an eviction cannot strand one."""
         self._siblings: dict[int, list[int]] = {}
         """For each request, those that share its prompt and wait for it to be read."""
         self.waiting_siblings: dict[int, Sequence] = {}
@@ -39,7 +51,7 @@ class Resumer:
             return
         if (reader := self._scheduler.waiting.get(request.shares_prompt_with)) is None:
             raise RequestError("The request whose prompt this one shares is not waiting.")
-        # With the whole prompt, which it needs if it is paused and loses its state.
+        # With the whole prompt, which it needs if it loses its state.
         sequence.request = replace(
             request, prompt=reader.request.prompt, position=reader.request.position
         )
@@ -51,39 +63,68 @@ class Resumer:
         self._held.pop(request_id, None)
         for gone in request_id, *self._siblings.pop(request_id, ()):
             self.waiting_siblings.pop(gone, None)
-        self.snapshots.forget(_pause_referrer(request_id))
+        self._snapshots.forget(_pause_referrer(request_id))
+        if self._pages and (sequence := self._scheduler.running.get(request_id)):
+            self._pages.release(sequence.slot)
 
-    def start(self, sequence: Sequence) -> None:
-        """Fill its slot, and set how far it has got and where it will take snapshots."""
-        request, state = sequence.request, self._take_own_state(sequence)
-        end = len(request.prompt) - 1
-        positions = {end} if request.id in self._siblings else set()
+    def find_start(self, sequence: Sequence) -> Start:
+        """Where it was paused, or the longest prefix of its prompt that has been read."""
+        request = sequence.request
+        if sequence.was_paused and (paused := self._snapshots.get(_pause_name(request.id))):
+            return Start(paused, has_lost_state=False)
+        saved = self._held.get(request.id)
         if origin := request.origin:
-            tokens = chain.pack(request.prompt[:end])
-            skippable = sequence.num_scored - 1 if request.score_prompt else end
-            skipped = tokens[: skippable * chain.TOKEN_BYTES]
-            found = self.snapshots.longest(origin.name, skipped, origin.referrer)
-            if found and found[0] >= sequence.num_computed:
-                sequence.num_computed, state = found
-            if self._takes_snapshots:
-                positions = {self.snapshots.divergence(origin.name, tokens), end}
-        sequence.snapshot_positions = sorted(p for p in positions if p > sequence.num_computed)
-        if state is not None:
-            self._states[sequence.slot].copy_(state)
-            if sequence.num_computed == end and not sequence.was_paused:
-                self.save(sequence)
-        elif origin and not origin.is_seed:
+            skippable = sequence.num_scored if request.score_prompt else len(request.prompt)
+            tokens = chain.pack(request.prompt[: skippable - 1])
+            saved = self._snapshots.longest(origin.name, tokens, origin.referrer) or saved
+        return Start(saved, has_lost_state=sequence.was_paused)
+
+    def start(self, sequence: Sequence, start: Start) -> None:
+        """Fill its slot, and set how far it has got and where it will take snapshots."""
+        request, saved = sequence.request, start.saved
+        if saved is None and request.origin and not request.origin.is_seed:
             raise MissingOriginError(_MISSING)
+        self._held.pop(request.id, None)
+        self._snapshots.forget(_pause_referrer(request.id))
+        sequence.is_recomputing |= start.has_lost_state
+        sequence.num_computed = saved.length - request.position if saved else 0
+        if saved:
+            self._states[sequence.slot].copy_(saved.state)
         else:
             self._states[sequence.slot].zero_()
-        self._release_siblings(sequence)
+        if self._pages:
+            self._start_pages(self._pages, sequence, saved)
+        positions = self._snapshot_positions(sequence)
+        sequence.snapshot_positions = sorted(p for p in positions if p > sequence.num_computed)
+        if not sequence.missing_pages:
+            self._loaded(sequence)
+
+    def fill(self, sequence: Sequence, data: memoryview) -> None:
+        """Write the next of the pages that it is missing."""
+        assert self._pages
+        count, rest = divmod(data.nbytes, self._pages.page_bytes)
+        if rest or not 0 < count <= sequence.missing_pages:
+            raise RequestError("The pages are not of this model's size.")
+        first = self._pages.pages_for(sequence.position) - sequence.missing_pages
+        self._pages.write(self._pages.of_slot(sequence.slot)[first : first + count], data)
+        sequence.missing_pages -= count
+        if not sequence.missing_pages:
+            self._loaded(sequence)
+
+    def add_pages(self, sequence: Sequence, count: int) -> None:
+        """They must be available. Snapshots give theirs up first, and then waiting sequences."""
+        assert self._pages
+        if not self._snapshots.free_pages(count):
+            self._held = {id_: saved for id_, saved in self._held.items() if not saved.pages}
+        self._pages.extend(sequence.slot, new=count)
 
     def pause(self, sequence: Sequence) -> None:
         """Its state becomes a snapshot that no other request can find."""
-        referrer = _pause_referrer(sequence.request.id)
-        name = chain.seed("", import_id=referrer)
-        if self.snapshots.save(name, b"", referrer, self._states[sequence.slot]):
-            self.snapshots.pin(referrer, [name])
+        name, referrer = _pause_name(sequence.request.id), _pause_referrer(sequence.request.id)
+        if self._snapshots.save(name, b"", referrer, self._current(sequence)):
+            self._snapshots.pin(referrer, [name])
+        if self._pages:
+            self._pages.release(sequence.slot)
 
     def advanced(self, sequence: Sequence, finished: bool) -> None:
         if sequence.snapshot_positions and sequence.snapshot_positions[0] == sequence.num_computed:
@@ -94,50 +135,82 @@ class Resumer:
             self.save(sequence)
 
     def save(self, sequence: Sequence) -> None:
-        if (origin := sequence.request.origin) and self._takes_snapshots:
+        if (origin := sequence.request.origin) and self._snapshots.has_budget:
             tokens = chain.pack(sequence.tokens(0, sequence.num_computed))
-            state = self._states[sequence.slot]
-            if name := self.snapshots.save(origin.name, tokens, origin.referrer, state):
-                sequence.saved.append(SavedSnapshot(sequence.position, name))
+            saved = self._current(sequence)
+            if name := self._snapshots.save(origin.name, tokens, origin.referrer, saved):
+                sequence.saved.append(SavedSnapshot(saved.length, name))
+
+    def _current(self, sequence: Sequence) -> Saved:
+        """Its state is still the slot's own."""
+        pool, length = self._pages, sequence.position
+        pages = pool.of_slot(sequence.slot)[: pool.pages_for(length)] if pool else ()
+        return Saved(self._states[sequence.slot], length, tuple(pages))
 
     def _hold_origin(self, sequence: Sequence) -> None:
-        if (origin := sequence.request.origin) is None or origin.is_seed:
+        request = sequence.request
+        if (origin := request.origin) is None or origin.is_seed:
+            if request.position:
+                raise RequestError("A request with no state to resume starts at position 0.")
             return
         if origin.state is None:
-            state = self.snapshots.get(origin.name)
+            saved = self._snapshots.get(origin.name)
         elif origin.state.nbytes == self._states.shape[1]:
-            state = torch.frombuffer(origin.state, dtype=torch.uint8)
+            state = torch.from_numpy(np.frombuffer(origin.state, np.uint8))
+            saved = Saved(state, request.position)
             # Or the request would hold the state for as long as it runs.
-            sequence.request = replace(sequence.request, origin=replace(origin, state=None))
+            sequence.request = replace(request, origin=replace(origin, state=None))
         else:
             raise RequestError("The state is not of this model's size.")
-        if state is None:
+        if saved is None:
             raise MissingOriginError(_MISSING)
-        self._held[sequence.request.id] = state
+        if saved.length != request.position:
+            raise RequestError(f"The request's position must be its origin's, {saved.length}.")
+        self._held[request.id] = saved
 
-    def _take_own_state(self, sequence: Sequence) -> Tensor | None:
-        """What was held for it, or where it was paused. If that is lost, it starts over."""
-        state = self._held.pop(sequence.request.id, None)
-        if not sequence.was_paused:
-            return state
-        referrer = _pause_referrer(sequence.request.id)
-        paused = self.snapshots.get(chain.seed("", import_id=referrer))
-        self.snapshots.forget(referrer)
-        if paused is not None:
-            return paused
-        sequence.num_computed, sequence.is_recomputing = 0, True
-        return state
+    def _start_pages(self, pool: PagePool, sequence: Sequence, saved: Saved | None) -> None:
+        shared = saved.full_pages(pool.page_size) if saved else ()
+        if saved:
+            # A state that came with the request has its pages sent after it.
+            sequence.missing_pages = pool.pages_for(saved.length) - len(saved.pages)
+        pool.extend(sequence.slot, shared)
+        wanted = pool.pages_for(sequence.request.position + sequence.num_tokens)
+        self.add_pages(sequence, wanted - len(shared))
+        if saved and len(saved.pages) > len(shared):
+            pool.copy(saved.pages[-1], pool.of_slot(sequence.slot)[len(shared)])
+
+    def _snapshot_positions(self, sequence: Sequence) -> set[int]:
+        request = sequence.request
+        end = len(request.prompt) - 1
+        if not (request.origin and self._snapshots.has_budget):
+            return {end} if request.id in self._siblings else set()
+        if self._snapshots.can_be_cut:
+            return {end}
+        tokens = chain.pack(request.prompt[:end])
+        return {self._snapshots.divergence(request.origin.name, tokens), end}
+
+    def _loaded(self, sequence: Sequence) -> None:
+        """It may already be where its prompt's snapshot belongs."""
+        if sequence.num_computed == len(sequence.request.prompt) - 1:
+            if sequence.position and not sequence.was_paused:
+                self.save(sequence)
+            self._release_siblings(sequence)
 
     def _release_siblings(self, sequence: Sequence) -> None:
         """Before the prompt's last token, those that share it go to the front of the queue."""
         request = sequence.request
         if request.id in self._siblings and sequence.num_computed == len(request.prompt) - 1:
-            state = self._states[sequence.slot].clone()
+            current = self._current(sequence)
+            saved = current._replace(state=current.state.clone())
             for sibling_id in reversed(self._siblings.pop(request.id)):
                 if sibling := self.waiting_siblings.pop(sibling_id, None):
-                    sibling.num_computed, self._held[sibling_id] = sequence.num_computed, state
+                    self._held[sibling_id] = saved
                     self._scheduler.add(sibling, is_next=True)
 
 
 def _pause_referrer(request_id: int) -> str:
     return f"paused {request_id}"
+
+
+def _pause_name(request_id: int) -> bytes:
+    return chain.seed("", import_id=_pause_referrer(request_id))

@@ -1,127 +1,99 @@
-"""One model's saved states, on the GPU and in memory, each under a byte budget.
+"""One model's saved states, found by name or by the tokens that they have read.
 
-A snapshot never changes. Whoever holds its tensor may go on reading it after it is evicted.
+A snapshot never changes. Whoever holds its `Saved` may go on reading it after it is evicted.
 """
 
-import traceback
+import threading
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from threading import Semaphore
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lwt_engine.cache.pages import Page, PagePool
 from lwt_engine.cache.prefixes import Prefixes
-from lwt_engine.ops.arena import Arena
-from lwt_engine.ops.interface import CPU
+from lwt_engine.cache.tiers import Snapshot, Tiers
 from lwt_engine.shared import chain
 from lwt_engine.shared.settings import Budgets
 
 _BOOKKEEPING_BYTES = 2048
+_POINTER_BYTES = 8
 
 
-@dataclass(eq=False, slots=True)
-class _Snapshot:
-    name: bytes
-    token_key: bytes
-    """The name that its request began from, then the tokens read since."""
+class Saved(NamedTuple):
+    """All that a sequence had computed after `length` tokens."""
+
     state: Tensor
-    cost: int
-    referrers: set[str] = field(default_factory=set)
-    pinned_by: set[str] = field(default_factory=set)
-    """The referrers whose next turn starts from it."""
+    """As bytes."""
+    length: int
+    pages: tuple[Page, ...] = ()
 
-
-class _Queue:
-    """Snapshots by last use, and their cost."""
-
-    def __init__(self) -> None:
-        self.members, self.cost = OrderedDict[_Snapshot, None](), 0
-
-
-class _Tier:
-    """Pinned snapshots queue apart from the rest, so neither kind can push out all of the other."""
-
-    def __init__(self, budget: int, device: torch.device) -> None:
-        self.budget, self.arena = budget, Arena(device)
-        self._pinned, self._unpinned = _Queue(), _Queue()
-
-    @property
-    def used(self) -> int:
-        return self._pinned.cost + self._unpinned.cost
-
-    def enter(self, snapshot: _Snapshot) -> None:
-        queue = self._pinned if snapshot.pinned_by else self._unpinned
-        queue.members[snapshot] = None
-        queue.cost += snapshot.cost
-
-    def leave(self, snapshot: _Snapshot) -> bool:
-        """Whether it was here."""
-        for queue in self._pinned, self._unpinned:
-            if snapshot in queue.members:
-                del queue.members[snapshot]
-                queue.cost -= snapshot.cost
-                return True
-        return False
-
-    def evict(self) -> _Snapshot:
-        larger = self._pinned if self._pinned.cost > self._unpinned.cost else self._unpinned
-        self.leave(oldest := next(iter(larger.members)))
-        return oldest
+    def full_pages(self, page_size: int) -> tuple[Page, ...]:
+        return self.pages[: self.length // page_size]
 
 
 class Snapshots:
-    """Only `get` may be called from another thread than the step loop's."""
+    """Only `read_state` and `read_pages` may be called from another thread than the step loop's."""
 
-    def __init__(self, state_bytes: int, device: torch.device, budgets: Budgets) -> None:
-        self._state_bytes = state_bytes
-        # Half of the GPU's budget is for those on their way out: a whole batch can end at once.
-        on_gpu = budgets.gpu // state_bytes
-        self._gpu = _Tier(budgets.gpu - on_gpu // 2 * state_bytes, device)
-        self._memory = _Tier(budgets.memory, CPU)
-        self._mover, self._may_move = ThreadPoolExecutor(1), Semaphore(max(1, on_gpu // 2))
-        self._side_stream = torch.Stream(device) if device != CPU else None
-        self._by_name: dict[bytes, _Snapshot] = {}
-        self._by_referrer: dict[str, set[_Snapshot]] = {}
+    def __init__(
+        self, state_bytes: int, device: torch.device, budgets: Budgets, pages: PagePool | None
+    ) -> None:
+        self._state_bytes, self._pages = state_bytes, pages
+        self.has_budget = any(budgets)
+        self.can_be_cut = state_bytes == 0
+        """With only pages, a snapshot serves every prefix of its tokens."""
+        self._tiers = Tiers(state_bytes, device, budgets, on_evicted=self._drop)
+        self._by_name = OrderedDict[bytes, Snapshot]()
+        """In order of last use."""
+        self._by_referrer: dict[str, set[Snapshot]] = {}
         self._token_keys = Prefixes()
-        # Taken now, so that a GPU without the room fails at the start.
-        _ = [self._allocate(self._gpu) for _ in range(on_gpu)]
+        self._reading_pages = threading.Lock()
 
     @property
     def used(self) -> Budgets:
-        return Budgets(self._memory.used, self._gpu.used)
+        return self._tiers.used
 
-    def get(self, name: bytes) -> Tensor | None:
+    def get(self, name: bytes) -> Saved | None:
         snapshot = self._by_name.get(name)
-        return None if snapshot is None else snapshot.state
+        return snapshot and Saved(snapshot.state, snapshot.length, snapshot.pages)
 
-    def longest(self, origin: bytes, tokens: bytes, referrer: str) -> tuple[int, Tensor] | None:
-        """The snapshot that has read the most of `tokens` after `origin`, and how many."""
+    def read_state(self, name: bytes) -> Tensor | None:
+        snapshot = self._by_name.get(name)
+        return snapshot and snapshot.state.cpu()
+
+    def read_pages(self, name: bytes, first: int, count: int) -> Tensor | None:
+        with self._reading_pages:
+            snapshot = self._by_name.get(name)
+            if not (self._pages and snapshot and snapshot.pages[first : first + count]):
+                return None
+            tokens = snapshot.length - first * self._pages.page_size
+            return self._pages.read(snapshot.pages[first : first + count], tokens)
+
+    def longest(self, origin: bytes, tokens: bytes, referrer: str) -> Saved | None:
+        """The snapshot that has read the most of `tokens` after `origin`."""
         token_key = self._token_keys.longest_prefix(origin + tokens) or origin
-        read = token_key[chain.NAME_BYTES :]
-        if (snapshot := self._by_name.get(chain.extend(origin, read))) is None:
-            return None
-        self._use(snapshot, referrer)
-        return len(read) // chain.TOKEN_BYTES, snapshot.state
+        if self.can_be_cut and (cut := self._cut(origin, tokens, longer_than=token_key)):
+            return cut
+        name = chain.extend(origin, token_key[chain.NAME_BYTES :])
+        if snapshot := self._by_name.get(name):
+            self._use(snapshot, referrer)
+        return self.get(name)
 
     def divergence(self, origin: bytes, tokens: bytes) -> int:
         """How many of `tokens` some snapshot has also read after `origin`, on its way."""
-        shared = self._token_keys.longest_shared(origin + tokens)
+        _, shared = self._token_keys.nearest(origin + tokens)
         return max(0, shared - chain.NAME_BYTES) // chain.TOKEN_BYTES
 
-    def save(self, origin: bytes, tokens: bytes, referrer: str, state: Tensor) -> bytes | None:
-        """Returns its name, unless there is no room for it."""
+    def save(self, origin: bytes, tokens: bytes, referrer: str, saved: Saved) -> bytes | None:
+        """Returns its name, unless there is no room for it. Its state is copied."""
         name, token_key = chain.extend(origin, tokens), origin + tokens
         if (snapshot := self._by_name.get(name)) is None:
-            cost = self._state_bytes + len(token_key) + _BOOKKEEPING_BYTES
-            tier = self._gpu if cost <= self._gpu.budget else self._memory
-            if not self._make_room(tier, cost):
+            index_bytes = len(token_key) + _POINTER_BYTES * len(saved.pages) + _BOOKKEEPING_BYTES
+            snapshot = Snapshot(name, token_key, *saved, cost=self._state_bytes + index_bytes)
+            if not self._tiers.add(snapshot):
                 return None
-            snapshot = _Snapshot(name, token_key, self._allocate(tier).copy_(state), cost)
             self._by_name[name] = snapshot
             self._token_keys.add(token_key)
-            tier.enter(snapshot)
         self._use(snapshot, referrer)
         return name
 
@@ -139,55 +111,49 @@ class Snapshots:
         for snapshot in self._by_referrer.pop(referrer, ()):
             snapshot.referrers.remove(referrer)
             if not snapshot.referrers:
-                self._leave(snapshot)
+                self._tiers.remove(snapshot)
                 self._drop(snapshot)
 
-    def _use(self, snapshot: _Snapshot, referrer: str) -> None:
+    def free_pages(self, count: int) -> bool:
+        """Evict the least recently used until that many pages are free, if they can be."""
+        assert self._pages
+        while self._pages.num_free < count:
+            # If a running sequence uses its last page it uses them all, and none would be freed.
+            idle = (s for s in self._by_name.values() if s.pages and not s.pages[-1].slots)
+            if (oldest := next(idle, None)) is None:
+                return False
+            self._tiers.remove(oldest)
+            self._drop(oldest)
+        return True
+
+    def _cut(self, origin: bytes, tokens: bytes, longer_than: bytes) -> Saved | None:
+        """The start of the snapshot that agrees with `tokens` for longest."""
+        assert self._pages
+        token_key, shared_bytes = self._token_keys.nearest(origin + tokens)
+        if shared_bytes < len(longer_than) + chain.TOKEN_BYTES:
+            return None
+        snapshot = self._by_name[chain.extend(origin, token_key[chain.NAME_BYTES :])]
+        self._touch(snapshot)
+        surplus = len(token_key) // chain.TOKEN_BYTES - shared_bytes // chain.TOKEN_BYTES
+        length = snapshot.length - surplus
+        return Saved(snapshot.state, length, snapshot.pages[: self._pages.pages_for(length)])
+
+    def _use(self, snapshot: Snapshot, referrer: str) -> None:
         snapshot.referrers.add(referrer)
         self._by_referrer.setdefault(referrer, set()).add(snapshot)
-        self._leave(snapshot).enter(snapshot)
+        self._touch(snapshot)
 
-    def _leave(self, snapshot: _Snapshot) -> _Tier:
-        return next(tier for tier in (self._gpu, self._memory) if tier.leave(snapshot))
+    def _touch(self, snapshot: Snapshot) -> None:
+        self._by_name.move_to_end(snapshot.name)
+        self._tiers.touch(snapshot)
 
-    def _make_room(self, tier: _Tier, cost: int) -> bool:
-        if cost > tier.budget:
-            return False
-        while tier.used + cost > tier.budget:
-            oldest = tier.evict()
-            if not (tier is self._gpu and self._move_to_memory(oldest)):
-                self._drop(oldest)
-        return True
-
-    def _move_to_memory(self, snapshot: _Snapshot) -> bool:
-        """It stays usable where it is until the copy has been made."""
-        if snapshot.cost > self._memory.budget or not self._may_move.acquire(blocking=False):
-            return False
-        self._make_room(self._memory, snapshot.cost)
-        self._memory.enter(snapshot)
-        if self._side_stream:
-            self._side_stream.wait_stream(torch.accelerator.current_stream())
-        self._mover.submit(self._copy_to_memory, snapshot)
-        return True
-
-    def _copy_to_memory(self, snapshot: _Snapshot) -> None:
-        try:
-            # On a stream of its own, or the steps would queue behind it.
-            if self._side_stream:
-                torch.accelerator.set_stream(self._side_stream)
-            snapshot.state = self._allocate(self._memory).copy_(snapshot.state)
-            self._may_move.release()
-        except Exception:
-            # The permit is not given back, since the snapshot still holds the GPU's memory.
-            traceback.print_exc()
-
-    def _drop(self, snapshot: _Snapshot) -> None:
+    def _drop(self, snapshot: Snapshot) -> None:
         del self._by_name[snapshot.name]
         self._token_keys.remove(snapshot.token_key)
         for referrer in snapshot.referrers:
             self._by_referrer[referrer].remove(snapshot)
             if not self._by_referrer[referrer]:
                 del self._by_referrer[referrer]
-
-    def _allocate(self, tier: _Tier) -> Tensor:
-        return tier.arena.empty(self._state_bytes, dtype=torch.uint8)
+        # So that they are free on return, whichever thread still holds the snapshot.
+        with self._reading_pages:
+            snapshot.pages = ()

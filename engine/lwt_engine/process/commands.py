@@ -45,6 +45,8 @@ class Commands:
                 )
             case _Compiled() as compiled:
                 return self._add_compiled(compiled)
+            case wire.Fill(model, request_id, data):
+                return self._engines[model].fill(request_id, data)
             case wire.Abort(ids):
                 self._abort(ids)
             case wire.Pin(referrer, names):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lwt_engine.devices import backends
 from lwt_engine.devices.host import Host, kernel_faults
-from lwt_engine.devices.sizing import start_engine
+from lwt_engine.devices.sizing import pool_budgets, start_engine
 from lwt_engine.diagnostics.whole_model import check_engine
 from lwt_engine.engine import Engine
 from lwt_engine.errors import DeviceError, ModelError
@@ -16,6 +16,7 @@ from lwt_engine.shared.settings import Budgets
 
 
 def load_engines(load: wire.Load, connection: socket.socket) -> tuple[wire.Report, list[Engine]]:
+    folders = [Path(model.folder) for model in load.models]
     gpu = no_gpu = None
     try:
         gpu = None if load.compute_path == "cpu" else backends.find_gpu()
@@ -31,26 +32,35 @@ def load_engines(load: wire.Load, connection: socket.socket) -> tuple[wire.Repor
             if gpu
             else backends.cpu_backend(load.threads, load.weight_format)
         )
-        engines = [_start(index, backend, load) for index in range(len(load.folders))]
+        budgets = pool_budgets(folders, backend, load.pool_bytes)
+        engines = [
+            _start(model, budget, backend, load)
+            for model, budget in zip(load.models, budgets, strict=True)
+        ]
     except ModelError as error:
         return wire.LoadFailed(str(error)), []
     except Exception as error:
         if gpu is None:
             raise
         return wire.PathFailed(backends.explain(error)), []
-    slots = [engine.scheduler.slots for engine in engines]
-    fingerprints = [fingerprint(Path(folder), backend.ops.weight_format) for folder in load.folders]
-    return wire.Loaded(
-        backend.description, backend.compute_path, slots, fingerprints, no_gpu
-    ), engines
+    loaded = wire.Loaded(
+        device=backend.description,
+        compute_path=backend.compute_path,
+        slots=[engine.scheduler.slots for engine in engines],
+        max_contexts=[engine.max_context for engine in engines],
+        fingerprints=[fingerprint(folder, backend.ops.weight_format) for folder in folders],
+        no_gpu=no_gpu,
+    )
+    return loaded, engines
 
 
-def _start(index: int, backend: backends.Backend, load: wire.Load) -> Engine:
+def _start(
+    model: wire.ModelToLoad, pool_bytes: int, backend: backends.Backend, load: wire.Load
+) -> Engine:
     """Also runs it, so that nothing is left to compile when the first request comes."""
-    folder = Path(load.folders[index])
-    pool_bytes, *cache = (budget // len(load.folders) for budget in (load.pool_bytes, *load.cache))
+    folder, cache = Path(model.folder), Budgets(*(size // len(load.models) for size in load.cache))
     engine = start_engine(
-        folder, backend, pool_bytes, load.slots, Budgets(*cache), load.ends[index]
+        folder, backend, pool_bytes, load.slots, cache, model.end_tokens, model.num_token_ids
     )
     if backend.compute_path == "cpu":
         engine.run(Request(0, [engine.config.eos_token_id], max_tokens=1))

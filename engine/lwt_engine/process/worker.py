@@ -74,13 +74,17 @@ def _step(engines: list[Engine], updates: list[Update], may_go_on: Callable[[], 
 def _answer_fetches(connection: socket.socket, engines: list[Engine]) -> None:
     with connection, contextlib.suppress(ConnectionError):
         while isinstance(fetch := wire.decode_command(wire.receive(connection)), wire.Fetch):
-            _send_state(connection, engines[fetch.model].snapshots.get(fetch.name))
+            snapshots = engines[fetch.model].snapshots
+            if fetch.pages:
+                _send_bytes(connection, snapshots.read_pages(fetch.name, *fetch.pages))
+            else:
+                _send_bytes(connection, snapshots.read_state(fetch.name))
 
 
-def _send_state(connection: socket.socket, state: Tensor | None) -> None:
-    data = b"" if state is None else state.cpu().numpy().data
-    connection.sendall(wire.LENGTH.pack(len(data)))
-    connection.sendall(data)
+def _send_bytes(connection: socket.socket, data: Tensor | None) -> None:
+    connection.sendall(wire.LENGTH.pack(wire.MISSING if data is None else len(data)))
+    if data is not None:
+        connection.sendall(data.numpy().data)
 
 
 if __name__ == "__main__":

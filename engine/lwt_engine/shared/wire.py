@@ -10,17 +10,24 @@ from lwt_engine.messages import Request, Update
 from lwt_engine.shared.settings import NO_SNAPSHOTS, Budgets, ComputePath, Device, WeightFormat
 
 LENGTH = struct.Struct("<I")
+MISSING = 2**32 - 1
+"""In place of the length of a `Fetch`'s answer."""
 HEARTBEAT_SECONDS = 1
 
 
-class Load(Struct, tag=True):
-    """The first command. Models are then known by their place in `folders`."""
+class ModelToLoad(Struct):
+    folder: str
+    end_tokens: list[int]
+    num_token_ids: int | None = None
+    """Its tokenizer's."""
 
-    folders: list[str]
-    ends: list[list[int]]
-    """The tokens that end each model's replies."""
+
+class Load(Struct, tag=True):
+    """The first command. Models are then known by their place in `models`."""
+
+    models: list[ModelToLoad]
     device: Device
-    pool_bytes: int
+    pool_bytes: int | None
     slots: int | None
     threads: int | None
     cache: Budgets = NO_SNAPSHOTS
@@ -33,6 +40,14 @@ class Submit(Struct, tag=True):
     model: int
     requests: list[Request]
     traced: bool = False
+
+
+class Fill(Struct, tag=True):
+    """The next pages of a request that `wants_pages`."""
+
+    model: int
+    id: int
+    data: memoryview
 
 
 class Abort(Struct, tag=True):
@@ -53,16 +68,19 @@ class Forget(Struct, tag=True):
 
 
 class Fetch(Struct, tag=True):
-    """Sent on a socket of its own. The answer is a frame of the state's bytes, or an empty one."""
+    """Sent on a socket of its own. The answer is a frame of a snapshot's bytes."""
 
     model: int
     name: bytes
+    pages: tuple[int, int] | None = None
+    """The first and how many. Without them, the snapshot's state."""
 
 
 class Loaded(Struct, tag=True):
     device: str
     compute_path: ComputePath
     slots: list[int]
+    max_contexts: list[int | None]
     fingerprints: list[str]
     """Of each model's weights, wiring and precision."""
     no_gpu: str | None
@@ -108,7 +126,7 @@ class Stepped(Struct, tag=True):
     batch_sizes: list[int]
 
 
-Command = Load | Submit | Abort | Pin | Forget | Fetch
+Command = Load | Submit | Fill | Abort | Pin | Forget | Fetch
 Report = Advice | Heartbeat | Loaded | LoadFailed | PathFailed | Stepped
 
 decode_command = msgspec.msgpack.Decoder[Command](Command).decode
@@ -124,6 +142,11 @@ def receive(connection: socket.socket) -> bytearray:
     """Wait for a frame, and return its body."""
     (length,) = LENGTH.unpack(_read(connection, LENGTH.size))
     return _read(connection, length)
+
+
+def receive_fetched(connection: socket.socket) -> bytearray | None:
+    (length,) = LENGTH.unpack(_read(connection, LENGTH.size))
+    return None if length == MISSING else _read(connection, length)
 
 
 def _read(connection: socket.socket, size: int) -> bytearray:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lwt_engine.messages import Sampling
 from lwt_engine.models.base import AnyModel
-from lwt_engine.models.cache import Cache
+from lwt_engine.models.cache import Cache, empty_kv
 from lwt_engine.ops.interface import Batch
 from lwt_engine.step.inputs import StepInputs
 from lwt_engine.step.sampler import Sampler
@@ -29,15 +29,24 @@ class Runner:
         max_num_tokens: int,
         max_draws: int,
         end_tokens: Collection[int],
+        num_token_ids: int | None,
+        pages: int,
+        page_size: int,
     ) -> None:
-        self._model, ops = model, model.ops
-        # A sequence that has ended between two host syncs runs on in this extra slot.
+        self._model, config, ops = model, model.config, model.ops
+        # A sequence that has ended between two host syncs runs on in an extra slot and page.
         self._scratch = slots
-        self.sampler = Sampler(slots + 1, model.config.vocab_size, ops.device)
-        # Left untouched, so that on a CPU a slot costs no memory until it is first used.
-        self.states = torch.empty(slots + 1, *model.config.state_shape, device=ops.device)
-        self.states[self._scratch].zero_()
+        self.sampler = Sampler(slots + 1, config.vocab_size, ops.device, num_token_ids)
         self.sampler.reset(self._scratch, Sampling())
+        # Left untouched, so that on a CPU a slot costs no memory until it is first used.
+        self.states = torch.empty(slots + 1, *config.state_shape, device=ops.device)
+        self.states[self._scratch].zero_()
+        self.kv = self.page_table = None
+        if config.kv and config.max_context:
+            self.kv = empty_kv(config.kv, pages + 1, page_size, ops.device)
+            self.kv[pages].zero_()
+            shape = slots + 1, min(pages, -(-config.max_context // page_size))
+            self.page_table = torch.full(shape, pages, dtype=torch.int32, device=ops.device)
         self._inputs = StepInputs(slots, max_num_tokens, max_draws, ops.device)
         max_scored = min(max_num_tokens, MAX_SCORED_ROWS)
         self._scored_rows = torch.zeros(max_scored, dtype=torch.int64, device=ops.device)
@@ -123,8 +132,8 @@ class Runner:
 
     def _forward(self, rows: int, is_decode: bool) -> Tensor:
         inputs = self._inputs
-        batch = Batch(inputs.starts, inputs.slots, is_decode, inputs.positions)
-        return self._model.forward(inputs.tokens[:rows], batch, Cache(self.states))
+        batch = Batch(inputs.starts, inputs.slots, is_decode, inputs.positions, self.page_table)
+        return self._model.forward(inputs.tokens[:rows], batch, Cache(self.states, self.kv))
 
     def _sample(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits, rows = self._model.logits(hidden), len(hidden)

@@ -16,7 +16,12 @@ _DRAW_BITS = 24
 
 
 class Sampler:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, vocab_size: int, device: torch.device, num_token_ids: int | None = None
+    ) -> None:
+        """Ids from `num_token_ids` on are spare rows of the model, and are never drawn."""
+        self._num_token_ids = num_token_ids or vocab_size
+
         def table(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(slots, *shape, dtype=dtype, device=device)
 
@@ -47,6 +52,8 @@ class Sampler:
         state.presence_penalty[slot].fill_(sampling.presence_penalty)
         state.frequency_penalty[slot].fill_(sampling.frequency_penalty)
         state.allowed[slot].fill_(True)
+        if self._num_token_ids < state.allowed.shape[1]:
+            state.allowed[slot, self._num_token_ids :].fill_(False)
         state.counts[slot].fill_(0)
         state.bias[slot].fill_(0)
         if bias := sampling.logit_bias:

@@ -4,7 +4,7 @@ An owner may use all that is free, and is always sure of an equal share of slots
 """
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from lwt_engine.step.sequence import NO_SLOT, Chunk, Sequence
@@ -30,7 +30,7 @@ class Scheduler:
         self.waiting: dict[int, Sequence] = {}
         self._queues = OrderedDict[str, OrderedDict[int, Sequence]]()
         """The waiting sequences of each owner who has any."""
-        self._slots_held = Counter[str]()
+        self.slots_held = Counter[str]()
 
     @property
     def is_decoding(self) -> bool:
@@ -52,14 +52,13 @@ class Scheduler:
         elif sequence := self.running.pop(request_id, None):
             self.free_slots.append(sequence.slot)
             sequence.slot = NO_SLOT
-            self._slots_held -= Counter([sequence.request.owner])
+            self.slots_held -= Counter([sequence.request.owner])
 
-    def next_waiting(self) -> Sequence | None:
+    def next_waiting(self, except_of: Container[str]) -> Sequence | None:
         """The first in line of the owner who holds the fewest slots."""
-        if not self._queues:
-            return None
-        owner = min(self._queues, key=self._slots_held.__getitem__)
-        return next(iter(self._queues[owner].values()))
+        owners = (owner for owner in self._queues if owner not in except_of)
+        owner = min(owners, key=self.slots_held.__getitem__, default=None)
+        return None if owner is None else next(iter(self._queues[owner].values()))
 
     def admit(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -67,22 +66,25 @@ class Scheduler:
         self.remove(request.id)
         sequence.slot, sequence.steps_in_slot = self.free_slots.pop(), 0
         self.running[request.id] = sequence
-        self._slots_held[request.owner] += 1
+        self.slots_held[request.owner] += 1
 
     def pause(self, sequence: Sequence) -> None:
         self.remove(sequence.request.id)
         sequence.was_paused = True
         self.add(sequence, is_next=True)
 
+    def pausable(self) -> list[Sequence]:
+        return [sequence for sequence in self.running.values() if not sequence.missing_pages]
+
     def victim_for(self, owner: str) -> Sequence | None:
         """The running sequence that should give its slot to this owner, if any."""
-        ((richest, most),), held = self._slots_held.most_common(1), self._slots_held[owner]
+        ((richest, most),), held = self.slots_held.most_common(1), self.slots_held[owner]
         if most > held + 1:
-            theirs = (s for s in self.running.values() if s.request.owner == richest)
-            return min(theirs, key=lambda sequence: sequence.num_computed)
+            theirs = (s for s in self.pausable() if s.request.owner == richest)
+            return min(theirs, key=lambda sequence: sequence.num_computed, default=None)
         if held == 0:
-            oldest = max(self.running.values(), key=lambda sequence: sequence.steps_in_slot)
-            return oldest if oldest.steps_in_slot >= _STEPS_PER_TURN else None
+            due = (s for s in self.running.values() if s.steps_in_slot >= _STEPS_PER_TURN)
+            return max(due, key=lambda sequence: sequence.steps_in_slot, default=None)
         return None
 
     def schedule(self, others_decoding: bool = False) -> list[Chunk]:
@@ -90,9 +92,10 @@ class Scheduler:
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         for sequence in self.running.values():
-            (decodes if sequence.is_decoding else prefills).append(sequence)
+            if not sequence.missing_pages:
+                (decodes if sequence.is_decoding else prefills).append(sequence)
         # Beside other owners, one's hundreds of decodes may not make every step long.
-        owners = len(self._slots_held)
+        owners = len(self.slots_held)
         max_decodes = max(owners, self.prefill_budget // _PREFILL_PER_EXTRA_SEQUENCE)
         if owners > 1 and len(decodes) > max_decodes:
             chunks = list(self._share(max_decodes, decodes, lambda _: 1))

@@ -27,6 +27,8 @@ class Sequence:
     """Places in the prompt, ascending, at which a step must end."""
     saved: list[SavedSnapshot] = field(default_factory=list)
     """Not yet reported."""
+    missing_pages: int = 0
+    """Of its origin, still to come from the server. Until then it only holds its slot."""
     was_paused: bool = False
     is_recomputing: bool = False
     """Whether it lost its state while paused, and has generated nothing since."""
@@ -37,6 +39,10 @@ class Sequence:
     def of(cls, request: Request, grammar: Matcher | None = None) -> "Sequence":
         output, was_paused = list(request.output or ()), request.output is not None
         return cls(request, output, request.unscored, grammar, was_paused=was_paused)
+
+    @property
+    def is_running(self) -> bool:
+        return self.slot != NO_SLOT
 
     @property
     def num_tokens(self) -> int:

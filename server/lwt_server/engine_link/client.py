@@ -61,8 +61,10 @@ class EngineClient:
     @classmethod
     def of(cls, models: Collection[ServedModel], options: Options) -> "EngineClient":
         load = wire.Load(
-            folders=[str(model.folder) for model in models],
-            ends=[sorted(model.vocabulary.ends) for model in models],
+            models=[
+                wire.ModelToLoad(str(m.folder), sorted(m.vocabulary.ends), m.vocabulary.num_ids)
+                for m in models
+            ],
             device=options.device,
             pool_bytes=options.pool_memory,
             slots=options.slots,
@@ -185,11 +187,26 @@ class EngineClient:
             raise self._unavailable()
         return self.loaded.fingerprints[model]
 
+    def max_context(self, model: ServedModel) -> int | None:
+        """Its window, or less if the engine's pages hold less."""
+        return self.loaded.max_contexts[model.index] if self.loaded else model.config.max_context
+
     async def fetch(self, model: int, name: bytes) -> tuple[str, bytearray] | None:
-        """A snapshot that the engine has, after the fingerprint of the weights that made it."""
+        """A snapshot's state, if the engine has it, after the fingerprint of its weights."""
         fingerprint = self.fingerprint(model)
         state = await self._process.fetch(wire.Fetch(model, name))
         return None if state is None else (fingerprint, state)
+
+    async def fetch_pages(
+        self, model: int, name: bytes, first: int, count: int
+    ) -> bytearray | None:
+        return await self._process.fetch(wire.Fetch(model, name, (first, count)))
+
+    async def fill(self, model: int, request_id: int, pages: bytes) -> None:
+        """For a request that `wants_pages`."""
+        if request_id in self._pending:
+            self._process.send(wire.Fill(model, request_id, memoryview(pages)))
+            await self._process.drain()
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, f"The server is {self.status}; try again shortly.")

@@ -50,6 +50,11 @@ class EngineProcess:
         if not self._writer.is_closing():
             self._writer.write(wire.frame(command))
 
+    async def drain(self) -> None:
+        """Wait until most of what was sent has been taken."""
+        with contextlib.suppress(ConnectionError):
+            await self._writer.drain()
+
     async def receive(self) -> wire.Report | None:
         """None if it has died."""
         try:
@@ -64,7 +69,7 @@ class EngineProcess:
         def exchange() -> bytearray | None:
             with contextlib.suppress(OSError):
                 self._fetches.sendall(wire.frame(command))
-                return wire.receive(self._fetches) or None
+                return wire.receive_fetched(self._fetches)
             return None
 
         return await asyncio.wrap_future(self._fetcher.submit(exchange))
@@ -115,7 +120,7 @@ class Launcher:
     ) -> wire.Loaded | str:
         """Or why it failed."""
         process.send(msgspec.structs.replace(self._load, compute_path=compute_path))
-        patience = None if compute_path == "cpu" else GPU_START_SECONDS * len(self._load.folders)
+        patience = None if compute_path == "cpu" else GPU_START_SECONDS * len(self._load.models)
         remedies: list[str] = []
         try:
             async with asyncio.timeout(patience):

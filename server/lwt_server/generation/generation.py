@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from msgspec.structs import replace
 
 from lwt_engine.messages import Request, Sampling, Update
+from lwt_server import limits
 from lwt_server.engine_link.client import EngineClient, Inbox, failure_of, request_ids
 from lwt_server.errors import ApiError
 from lwt_server.generation.choice import Choice
 from lwt_server.generation.deltas import Delta, Usage
-from lwt_server.generation.job import Context, Job, Prompt
+from lwt_server.generation.job import Context, Job, LostPagesError, Prompt
 
 # A backlog is worked off about this many tokens at a time, with other requests in between.
 _BATCH_TOKENS = 256
@@ -45,10 +46,14 @@ class Generation:
         self._job, self._owner, self._reload = job, owner, reload
         self._engine, self._inbox = engine, Inbox()
         self._unfinished: dict[int, Choice] = {}
+        self._context = job.prompts[0].context
+        """As it was last sent."""
         self._num_scored = 0
         """Scores that have come for the prompt, if there is just one."""
         requests: list[Request] = []
         for prompt in job.prompts:
+            length = prompt.context.skipped + len(prompt.context.tokens) + len(prompt.tokens)
+            limits.check_window(length, engine.max_context(job.model))
             first = self._request(prompt, prompt.context)
             for copy in range(job.choices_per_prompt):
                 request = _another_choice(first, copy) if copy else first
@@ -88,7 +93,10 @@ class Generation:
                 if (choice := self._unfinished.get(update.id)) is None:
                     continue
                 if update.fault == "missing origin" and self._reload:
-                    await self._send_again(update.id, self._reload)
+                    await self._send_again(update.id)
+                    continue
+                if update.wants_pages:
+                    await self._send_pages(update.id)
                     continue
                 if update.error:
                     error = failure_of(update)
@@ -124,14 +132,26 @@ class Generation:
             owner=self._owner,
         )
 
-    async def _send_again(self, request_id: int, reload: Reload) -> None:
-        """A session's turn was paused, and the engine then evicted every state that it had."""
-        context, choice = await reload(), self._unfinished.pop(request_id)
-        request = self._request(choice.prompt, context)
+    async def _send_again(self, request_id: int) -> None:
+        """For a session's turn, once every state that it had is gone."""
+        assert self._reload
+        self._context, choice = await self._reload(), self._unfinished.pop(request_id)
+        request = self._request(choice.prompt, self._context)
         unscored = request.unscored + self._num_scored
         request = replace(request, output=list(choice.sampled), unscored=unscored)
         self._unfinished[request.id] = choice
         self._engine.submit(self.model.index, [request], self._inbox)
+
+    async def _send_pages(self, request_id: int) -> None:
+        assert self._context.read_pages
+        try:
+            async for pages in self._context.read_pages():
+                await self._engine.fill(self.model.index, request_id, pages)
+        except LostPagesError:
+            self._engine.abort([request_id])
+            await self._send_again(request_id)
+            (choice,) = self.choices
+            choice.cached = self._context.skipped - choice.prompt.context.skipped
 
     async def _next_update(self) -> Update:
         try:

@@ -1,13 +1,17 @@
 """The one internal request that routes translate to, and the deltas they translate from."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from lwt_engine.messages import Origin, Sampling
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.deltas import Delta, Usage
+
+
+class LostPagesError(Exception):
+    """A stored snapshot lacks a page, and has been dropped."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Context:
     origin: Origin | None = None
     skipped: int = 0
     tokens: list[int] = field(default_factory=list)
+    read_pages: Callable[[], AsyncIterator[bytes]] | None = None
+    """The pages of a state that comes with the origin. Raises `LostPagesError` if one is bad."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ class Resumer:
     async def resume(self, session: Session, job: Job, referrer: str) -> Generation:
         """Returns once the job has a slot. `referrer` is who its snapshots are kept for."""
         to_read = session.length + len(job.prompts[0].tokens)
-        limits.check_window(to_read, job.model.config.max_context, "a session and its new prompt")
+        limits.check_window(
+            to_read, self._engine.max_context(job.model), "a session and its new prompt"
+        )
         limits.check_session(to_read + job.max_tokens)
         entering = self._entering[job.model.index, session.owner]
         self._engine.held_back += 1

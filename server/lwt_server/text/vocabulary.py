@@ -35,7 +35,8 @@ class Vocabulary:
         tokenizer = read_tokenizer(path)
         if (kind := kind_of(tokenizer)) is None:
             raise ModelError(f"{path} is not a byte-level tokenizer, nor one with byte fallback.")
-        if max(tokenizer.get_vocab().values(), default=0) >= size:
+        self.num_ids = max(tokenizer.get_vocab().values(), default=0) + 1
+        if self.num_ids > size:
             raise ModelError(f"{path} has more tokens than the model's vocab_size of {size}.")
         named_end = tokenizer.token_to_id(conventions.named_tokens.get("eos_token", ""))
         self.ends = conventions.end_ids | {eos, eos if named_end is None else named_end}
