@@ -13,7 +13,7 @@ from torch import Tensor
 from lwt_engine.cache.pages import Page
 from lwt_engine.ops.arena import Arena
 from lwt_engine.ops.interface import CPU
-from lwt_engine.shared.settings import Budgets
+from lwt_engine.shared.settings import MAX_SLOTS, Budgets
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +87,9 @@ class Tiers:
         self._memory = _Tier(budgets.memory, CPU)
         self._mover, self._may_move = ThreadPoolExecutor(1), Semaphore(max(1, on_gpu // 2))
         self._side_stream = torch.Stream(device) if device != CPU else None
-        # Taken now, so that a GPU without the room fails at the start.
-        _ = [self._gpu.allocate(state_bytes) for _ in range(on_gpu)]
+        # Taken now, so that a GPU without the room fails at the start. Tiny states would be
+        # too many to take.
+        _ = [self._gpu.allocate(state_bytes) for _ in range(min(on_gpu, 2 * MAX_SLOTS))]
 
     @property
     def used(self) -> Budgets:
