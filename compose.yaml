@@ -21,6 +21,8 @@ services:
       LWT_ALLOW_HOST:
       LWT_ALLOW_ORIGIN:
       LWT_API_KEYS:
+      # Empty, which the server takes as unset, unless the host has such a file.
+      LWT_API_KEYS_FILE: "${LWT_API_KEYS_FILE:+/run/secrets/api-keys}"
       LWT_DRAIN_SECONDS:
       LWT_CACHE_GPU:
       LWT_CACHE_MEMORY:
@@ -34,6 +36,7 @@ services:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
       HF_TOKEN:
+    secrets: [api-keys]
     ports:
       # Loopback only: there may be no API key.
       - "127.0.0.1:${LWT_PORT:-8000}:8000"
@@ -46,6 +49,11 @@ services:
     init: true
     restart: unless-stopped
     stop_grace_period: 1m
+
+secrets:
+  api-keys:
+    # Compose needs some file here. The example holds no key, and is not read.
+    file: ${LWT_API_KEYS_FILE:-./docker/api-keys.example.toml}
 
 volumes:
   data:

@@ -43,6 +43,12 @@ spec:
                   value: "1"
               resources:
                 limits: {cpu: "2", memory: 8Gi}
+              volumeMounts:
+                - {name: api-keys, mountPath: /run/secrets/lwt, readOnly: true}
+          # For named owners, set LWT_API_KEYS_FILE to this secret's file. Only the head reads it.
+          volumes:
+            - name: api-keys
+              secret: {secretName: lwt-api-keys, optional: true}
     workerGroupSpecs:
       - groupName: engines
         replicas: 2

@@ -1,5 +1,6 @@
-# For `serve deploy deploy/serve.yaml`. Start every node with LWT_API_KEYS, LWT_STORE and the
-# variables in deploy/ray.env; the application refuses a cluster that has no token. See docs/cluster.md.
+# For `serve deploy deploy/serve.yaml`. Start every node with the variables in deploy/ray.env, and
+# the head with LWT_STORE, and LWT_API_KEYS or LWT_API_KEYS_FILE. The application refuses a cluster
+# that has no token. See docs/cluster.md.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0

@@ -13,6 +13,8 @@ import typer
 from typer import Argument, Option
 
 from lwt_engine.errors import EngineError
+from lwt_server.errors import ApiError, StartError, describe_exit
+from lwt_server.flags.values import trim_variables
 from lwt_server.importing import commands
 from lwt_server.options import DEFAULT_DATA_DIR, DataDir, DeviceChoice, Options
 
@@ -22,14 +24,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """An OpenAI-compatible server for recurrent language models."""
+    trim_variables()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lwt_server").setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
 def _errors_in_a_line() -> Iterator[None]:
-    from lwt_server.errors import ApiError, StartError
-
     try:
         yield
     except (EngineError, StartError, ApiError) as error:
@@ -39,10 +40,11 @@ def _errors_in_a_line() -> Iterator[None]:
 @app.command()
 def serve(**flags: Any) -> None:
     """Serve models over HTTP."""
-    from lwt_server.serve import run
-
     with _errors_in_a_line():
-        run(Options(**flags))
+        options = Options(**flags)
+        from lwt_server.serve import run
+
+        run(options)
 
 
 serve.__signature__ = signature(Options)  # type: ignore[attr-defined]
@@ -110,7 +112,6 @@ def doctor(
     """Check this machine's GPU, its setup and the kernels, and time them."""
     from lwt_server.catalog.locate import locate
     from lwt_server.engine_link.process import engine_environment
-    from lwt_server.errors import describe_exit
 
     with _errors_in_a_line():
         folder = [locate(model, data_dir)[0].folder] if model else []

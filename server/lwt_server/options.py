@@ -1,7 +1,8 @@
 """The flags of `lwt serve`. Importing this imports little, so that `--help` answers at once."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,32 +10,61 @@ import typer
 from typer import Argument, Option
 
 from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, MAX_SLOTS, Device, WeightFormat
+from lwt_server.flags import values
+from lwt_server.flags.keys import Key, KeyFile, all_keys, check_plain_keys, read_key_file
 
 CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
 RESPONSE_DISK = 4 << 30
 DEFAULT_DATA_DIR = Path("~/.local/share/lwt")
 DataDir = Annotated[
-    Path, Option(envvar="LWT_DATA_DIR", help="Holds the sessions, and models/ to look names up in.")
+    Path,
+    Option(
+        envvar="LWT_DATA_DIR",
+        parser=values.folder,
+        metavar="PATH",
+        help="Holds the sessions, and models/ to look names up in.",
+    ),
 ]
 DeviceChoice = Annotated[
     Device, Option(envvar="LWT_DEVICE", help="auto takes a GPU if there is one; gpu demands it.")
 ]
-
-
-def _byte_size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        return min(int(TypeAdapter(ByteSize).validate_python(text)), sys.maxsize)
-    except ValidationError:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 4GiB.") from None
+PlainKeys = Annotated[
+    list[str] | None,
+    Option(envvar="LWT_API_KEYS", help="A key that callers may present; repeatable."),
+]
+NamedKeys = Annotated[
+    KeyFile | None,
+    Option(
+        envvar="LWT_API_KEYS_FILE",
+        parser=read_key_file,
+        metavar="PATH",
+        help="A TOML file of owners' names and their keys, such as ann = ['KEY', 'OTHER-KEY'].",
+    ),
+]
+StoreUrl = Annotated[
+    str | None,
+    Option(
+        envvar="LWT_STORE",
+        metavar="URL",
+        help="A postgresql:// database for the sessions, in place of SQLite.",
+    ),
+]
 
 
 def _size_option(variable: str, meaning: str, default: int) -> Any:
     shown = f"{default / 2**30:g}GiB"
     return Option(
-        envvar=variable, parser=_byte_size, metavar="SIZE", show_default=shown, help=meaning
+        envvar=variable, parser=values.byte_size, metavar="SIZE", show_default=shown, help=meaning
     )
+
+
+def _number_option(
+    variable: str, meaning: str, minimum: int = 1, maximum: int = sys.maxsize
+) -> Any:
+    def parse(text: str) -> int:
+        return values.whole_number(text, minimum, maximum)
+
+    return Option(envvar=variable, parser=parse, metavar="NUMBER", help=meaning)
 
 
 @dataclass(frozen=True)
@@ -50,7 +80,7 @@ class Options:
     ] = None
     host: Annotated[str, Option(envvar="LWT_HOST", help="Address to listen on.")] = "127.0.0.1"
     port: Annotated[
-        int, Option(envvar="LWT_PORT", min=0, max=65535, help="Port; 0 takes a free one.")
+        int, _number_option("LWT_PORT", "Port; 0 takes a free one.", minimum=0, maximum=65535)
     ] = 8000
     allow_host: Annotated[
         list[str] | None,
@@ -60,10 +90,8 @@ class Options:
         list[str] | None,
         Option(envvar="LWT_ALLOW_ORIGIN", help="A site whose pages may call (CORS); repeatable."),
     ] = None
-    api_key: Annotated[
-        list[str] | None,
-        Option(envvar="LWT_API_KEYS", help="A key that callers may present; repeatable."),
-    ] = None
+    api_key: PlainKeys = field(default=None, repr=False)
+    api_keys_file: NamedKeys = None
     allow_unauthenticated: Annotated[
         bool,
         Option(
@@ -74,7 +102,12 @@ class Options:
     ] = False
     drain_seconds: Annotated[
         float,
-        Option(envvar="LWT_DRAIN_SECONDS", min=0, help="How long SIGTERM lets requests finish."),
+        Option(
+            envvar="LWT_DRAIN_SECONDS",
+            parser=values.seconds,
+            metavar="SECONDS",
+            help="How long SIGTERM lets requests finish.",
+        ),
     ] = 30
     data_dir: DataDir = DEFAULT_DATA_DIR
     device: DeviceChoice = "auto"
@@ -102,30 +135,19 @@ class Options:
     ] = RESPONSE_DISK
     slots: Annotated[
         int | None,
-        Option(
-            envvar="LWT_SLOTS",
-            min=1,
-            max=MAX_SLOTS,
-            help="Sequences that each model runs at once; by default, all that fit the pool.",
+        _number_option(
+            "LWT_SLOTS",
+            "Sequences that each model runs at once; by default, all that fit the pool.",
+            maximum=MAX_SLOTS,
         ),
     ] = None
     threads: Annotated[
         int | None,
-        Option(
-            envvar="LWT_THREADS", min=1, help="Threads of the CPU kernels; by default, one a core."
-        ),
+        _number_option("LWT_THREADS", "Threads of the CPU kernels; by default, one a core."),
     ] = None
-    store: Annotated[
-        str | None,
-        Option(
-            envvar="LWT_STORE",
-            metavar="URL",
-            help="A postgresql:// database for the sessions, in place of SQLite.",
-        ),
-    ] = None
+    store: StoreUrl = field(default=None, repr=False)
     replicas: Annotated[
-        int | None,
-        Option(envvar="LWT_REPLICAS", min=1, help="Engines to run on Ray Serve, one GPU each."),
+        int | None, _number_option("LWT_REPLICAS", "Engines to run on Ray Serve, one GPU each.")
     ] = None
     ray_address: Annotated[
         str | None,
@@ -135,9 +157,20 @@ class Options:
         ),
     ] = None
 
+    def __post_init__(self) -> None:
+        check_plain_keys(self.api_key or ())
+        values.check_hosts(self.allow_host or ())
+        values.check_origins(self.allow_origin or ())
+        values.check_models(self.models or (), self.data_dir)
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return all_keys(self.api_key, self.api_keys_file)
+
     @classmethod
     def parse(cls, arguments: list[str]) -> "Options":
         """As `lwt serve` reads them, its variables included."""
+        values.trim_variables()
         parser = typer.Typer(add_completion=False)
         parser.command("serve")(cls)
         options: Options = parser(arguments, standalone_mode=False)

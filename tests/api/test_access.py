@@ -14,10 +14,12 @@ PAGE = "https://app.example"
 
 
 @pytest.fixture(scope="module")
-def keyed(base_folder):
-    with running_server(
-        base_folder, "--allow-origin", f"{PAGE}/", LWT_API_KEYS="key-ann key-bob"
-    ) as server:
+def keyed(base_folder, tmp_path_factory):
+    """Ann's keys are in a file, and Bob's is plain."""
+    file = tmp_path_factory.mktemp("keys") / "keys.toml"
+    file.write_text("ann = ['key-ann', 'key-ann-2']")
+    flags = "--allow-origin", f"{PAGE}/", "--api-keys-file", file, "--device", "cpu", "--slots", "4"
+    with running_server(base_folder, *flags, LWT_API_KEYS="key-bob") as server:
         yield server
 
 
@@ -26,16 +28,17 @@ def holder_of(key, server):
 
 
 @pytest.mark.parametrize(
-    "header", [None, "Bearer", "Bearer key-an", "Basic key-ann", b"Bearer \xe9"]
+    "header", [None, "Bearer", "Bearer key-an", "Bearer ann", "Basic key-ann", b"Bearer \xe9"]
 )
 def test_every_route_but_health_needs_a_key(keyed, header):
     headers = {"Authorization": header} if header else {}
-    for path in ("/v1/models", "/metrics", "/openapi.json", "/v1/sessions", "/nowhere"):
-        assert refusal(httpx.get(keyed.url + path, headers=headers)) == (401, "invalid_api_key")
-    assert httpx.get(f"{keyed.url}/health", headers=headers).status_code == 200
+    with httpx.Client(base_url=keyed.url, headers=headers) as stranger:
+        for path in ("/v1/models", "/metrics", "/openapi.json", "/v1/sessions", "/nowhere"):
+            assert refusal(stranger.get(path)) == (401, "invalid_api_key")
+        assert stranger.get("/health").status_code == 200
 
 
-def test_sessions_responses_and_cache_hits_belong_to_their_key(keyed):
+def test_sessions_responses_and_cache_hits_belong_to_their_owner(keyed):
     with holder_of("key-ann", keyed) as ann, holder_of("key-bob", keyed) as bob:
         assert [cached(complete(c, prompt="Mine", max_tokens=1)) for c in (ann, ann, bob)] == [
             0,
@@ -58,6 +61,12 @@ def test_sessions_responses_and_cache_hits_belong_to_their_key(keyed):
             assert statuses == [status, 200], path
         assert checked(bob.get("/v1/sessions"))["data"] == []
         assert create(ann, id="same") == create(bob, id="same")
+
+
+def test_an_owners_keys_reach_the_same_data(keyed):
+    with holder_of("key-ann", keyed) as old, holder_of("key-ann-2", keyed) as new:
+        complete(old, session=(session := create(old)), prompt="Ours", max_tokens=0)
+        assert checked(new.get(f"/v1/sessions/{session}/text"))["text"] == "Ours"
 
 
 def test_a_disconnect_is_noticed_behind_a_key(keyed):

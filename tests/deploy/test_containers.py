@@ -78,6 +78,11 @@ def test_every_setting_of_the_server_can_reach_it():
         assert {name for name in given if name.startswith("LWT_")} == {o.envvar for o in options}
 
 
+def test_the_file_that_stands_in_for_the_keys_exists_and_holds_none():
+    (path,) = re.findall(r"LWT_API_KEYS_FILE:-(.*)\}", (ROOT / "compose.yaml").read_text())
+    assert tomllib.loads((ROOT / path).read_text()) == {}
+
+
 def test_everything_that_is_written_lies_on_a_volume():
     mounted = [volume.split(":")[1] for volume in service("rocm")["volumes"]]
     for name in ("LWT_DATA_DIR", "HOME", "HF_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"):
@@ -110,7 +115,7 @@ def compose_config():
             pytest.fail("Docker Compose is not installed")
         pytest.skip("Docker Compose is not installed")
 
-    def config(**variables):
+    def config(whole=False, **variables):
         result = subprocess.run(
             [*command, "--env-file", os.devnull, "config", "--format", "json"],
             cwd=ROOT,
@@ -119,8 +124,9 @@ def compose_config():
             text=True,
         )
         assert (result.returncode, result.stderr) == (0, "")
-        (only_service,) = json.loads(result.stdout)["services"].values()
-        return only_service
+        project = json.loads(result.stdout)
+        (only_service,) = project["services"].values()
+        return project if whole else only_service
 
     return config
 
@@ -138,7 +144,8 @@ def test_compose_config(compose_config, variables, variant, device, files, drive
     config = compose_config(**variables)
     assert config["build"]["args"] == {"VARIANT": variant}
     assert config["environment"]["LWT_DEVICE"] == device
-    assert "" not in config["environment"].values()
+    # The server takes an empty variable of its own as unset. Libraries may not.
+    assert all(name.startswith("LWT_") for name, v in config["environment"].items() if v == "")
     assert [file["source"] for file in config.get("devices", [])] == files
     reserved = config.get("deploy", {}).get("resources", {}).get("reservations", {})
     assert [gpu["driver"] for gpu in reserved.get("devices", [])] == drivers
@@ -159,6 +166,16 @@ def test_compose_config_takes_the_users_choices(compose_config):
     assert folder["read_only"]
     assert config["ports"][0]["published"] == "9000"
     assert "LWT_PORT" not in config["environment"]
+
+
+def test_compose_config_mounts_the_file_of_keys(compose_config, tmp_path):
+    (file := tmp_path / "keys.toml").touch()
+    project = compose_config(whole=True, LWT_API_KEYS_FILE=str(file))
+    config = project["services"]["lwt"]
+    (secret,) = config["secrets"]
+    assert project["secrets"][secret["source"]]["file"] == str(file)
+    target = Path("/run/secrets", secret.get("target", secret["source"]))
+    assert config["environment"]["LWT_API_KEYS_FILE"] == str(target)
 
 
 @contextmanager
@@ -195,6 +212,7 @@ def is_healthy(environment):
     return subprocess.run(command, env=proxied).returncode == 0
 
 
+@pytest.mark.slow
 def test_compose_serves_with_no_env_file_and_no_key(tmp_path, client):
     # The address stays compose's own, all interfaces, because access rules would depend on it.
     with started("cpu", tmp_path) as (process, environment):
@@ -225,6 +243,7 @@ def test_compose_serves_with_no_env_file_and_no_key(tmp_path, client):
         assert not engine.is_running()
 
 
+@pytest.mark.slow
 def test_compose_does_not_fall_back_to_the_cpu(tmp_path):
     hidden = {"HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": "-1"}
     with started("rocm", tmp_path, **hidden) as (process, _):
@@ -327,6 +346,17 @@ def test_the_entrypoint_takes_over_the_volumes_but_not_the_models(container_root
     status_of(run_entrypoint(container_root, setup="mount --bind -o ro data/models data/models"))
     assert {path.stat().st_uid for path in (model.parents[1], kernel)} == {SERVER_UID}
     assert {path.stat().st_uid for path in (model, model.parent, outside)} == {0}
+
+
+def test_the_server_can_read_a_file_of_keys_that_is_private_on_the_host(container_root):
+    (file := container_root / "keys.toml").write_text("ann = 'key'")
+    file.chmod(0o600)
+    stand_in(
+        container_root, "lwt", 'stat -c "%a %u" "$LWT_API_KEYS_FILE"; cat "$LWT_API_KEYS_FILE"'
+    )
+    setup = f"mkdir -m 1777 /dev/shm; export LWT_API_KEYS_FILE={file}"
+    assert run_entrypoint(container_root, setup=setup).stdout == f"600 {SERVER_UID}\nann = 'key'"
+    assert file.stat().st_uid == 0
 
 
 def test_a_chosen_user_is_kept_if_it_can_write_to_the_volumes(container_root):

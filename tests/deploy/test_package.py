@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from benchmarks.launch import LWT, running_server
 from lwt_server.api.routes.playground import FILES
@@ -12,6 +13,7 @@ from lwt_server.api.routes.playground import FILES
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_wheel_serves_the_embedded_model_and_the_playground(tmp_path, monkeypatch):
     install = "install", "--no-deps", "--no-build-isolation", "--no-compile", "--target", tmp_path
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *install, ROOT], check=True)

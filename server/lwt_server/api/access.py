@@ -14,27 +14,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lwt_server.api import playground
 from lwt_server.api.error_handlers import error_response
 from lwt_server.errors import ApiError, StartError
+from lwt_server.flags.keys import KEYLESS_OWNER, Key
 from lwt_server.options import Options
-
-KEYLESS_OWNER = ""
 
 
 @dataclass(frozen=True)
 class Access:
-    keys: Sequence[str] = ()
+    keys: Sequence[Key] = ()
     hosts: Sequence[str] = ()
     origins: Sequence[str] = ()
 
     @classmethod
     def of(cls, options: Options) -> "Access":
-        origins = [origin.rstrip("/").lower() for origin in options.allow_origin or ()]
-        return cls(options.api_key or [], [options.host, *(options.allow_host or ())], origins)
+        origins = [_as_browsers_send(origin) for origin in options.allow_origin or ()]
+        return cls(options.keys, [options.host, *(options.allow_host or ())], origins)
 
     def check_address(self, host: str, allow_unauthenticated: bool) -> None:
-        if not all(
-            key and key.isascii() and key.isprintable() and " " not in key for key in self.keys
-        ):
-            raise StartError("An API key must be printable ASCII, with no spaces, and not empty.")
         if self.keys or allow_unauthenticated:
             return
         try:
@@ -43,8 +38,8 @@ class Access:
             raise StartError(f"Cannot listen on {host}: {error}") from error
         if not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in addresses):
             raise StartError(
-                f"Other machines could reach {host}, and there is no API key. Set LWT_API_KEYS, "
-                "or pass --allow-unauthenticated."
+                f"Other machines could reach {host}, and there is no API key. Set LWT_API_KEYS or "
+                "LWT_API_KEYS_FILE, or pass --allow-unauthenticated."
             )
 
 
@@ -54,7 +49,7 @@ class Gate:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._origins = app, access.origins
         self._names = {"localhost", *(_name_of(host) for host in access.hosts)}
-        self._owners = [(_digest(key), _owner_of(key)) for key in access.keys]
+        self._owners = [(_digest(key.secret), key.owner) for key in access.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -113,9 +108,10 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _owner_of(key: str) -> str:
-    """Stores hold this, so it must stay as it is, and be slow to guess a key from."""
-    return hashlib.scrypt(key.encode(), salt=b"lwt-server owner", n=2**12, r=8, p=1, dklen=16).hex()
+def _as_browsers_send(origin: str) -> str:
+    origin = origin.rstrip("/").lower()
+    scheme = origin.partition(":")[0]
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(scheme, ""))
 
 
 def _name_of(host: str) -> str:
