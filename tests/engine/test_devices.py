@@ -22,7 +22,12 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 def simulated(faults=""):
     folders = ROOT / "tests/helpers/simulated", ROOT, *filter(None, [os.getenv("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GPU_FAULTS": faults}
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        "GPU_FAULTS": faults,
+        # The default holds so many tiny states that reserving them takes seconds.
+        "LWT_CACHE_GPU": "1MiB",
+    }
 
 
 def slow(*case):
