@@ -85,7 +85,7 @@ def test_every_back_end_follows_a_grammar_beside_a_free_reply(any_ops, micro_fol
         tokens_per_sync=8,
         grammars=Grammars(micro_folder, MICRO),
     )
-    grammar = grammar_for({"enum": ["ab", 12]}, engine.grammars, "")
+    grammar = grammar_for({"enum": ["ab", 12]}, "")
     free = Request(2, [5], 6, Sampling(seed=0, ignore_eos=True))
     updates = engine.run(Request(1, [5], 9, Sampling(seed=0), grammar=grammar), free)
     *reply, last = tokens_of(updates[1])

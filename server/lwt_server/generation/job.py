@@ -44,6 +44,8 @@ class Job:
     top_logprobs: int | None
     grammar: str | None = None
     stop_tokens: frozenset[int] = frozenset()
+    grammar_param: str = "response_format"
+    """The field that an error in the grammar names."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Of its reply."""
 

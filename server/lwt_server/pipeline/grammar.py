@@ -1,4 +1,4 @@
-"""JSON schemas as llguidance grammars, checked before a request is admitted."""
+"""JSON schemas as llguidance grammars. The engine compiles them."""
 
 import json
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 from llguidance import LLMatcher
 
 from lwt_engine.errors import RequestError
-from lwt_engine.shared.grammars import Grammars
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_SCHEMA_BYTES
 
@@ -21,13 +20,12 @@ _OPTIONS: Any = {
 }
 
 
-def grammar_for(schema: dict[str, Any], grammars: Grammars, param: str) -> str:
+def grammar_for(schema: dict[str, Any], param: str) -> str:
     try:
         text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
         if len(text) > MAX_SCHEMA_BYTES:
             raise RequestError(f"The schema exceeds {MAX_SCHEMA_BYTES >> 10} KiB.")
         grammar = LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS)
-        grammars.start(grammar).allowed_after(None)
     except (RequestError, ValueError, RecursionError) as error:
         raise ApiError(400, f"Invalid '{param}': {error}", param) from None
     return grammar

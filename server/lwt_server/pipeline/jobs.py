@@ -34,9 +34,11 @@ def job_of(
                 f"Invalid '{format_param}': it cannot go with stops, ignore_eos or min_tokens."
             )
             raise ApiError(400, message, format_param)
-        grammar = grammar_for(schema, model.grammars, format_param)
+        grammar = grammar_for(schema, format_param)
     stop_tokens = frozenset(body.stop_token_ids)
-    return Job(model, prompts, body.n, body.max_tokens, top_logprobs, grammar, stop_tokens)
+    return Job(
+        model, prompts, body.n, body.max_tokens, top_logprobs, grammar, stop_tokens, format_param
+    )
 
 
 def instructed(tokens: list[int], body: GenerationBody, model: ServedModel) -> Prompt:
