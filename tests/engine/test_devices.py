@@ -139,7 +139,7 @@ def test_the_models_share_the_pools_budget(without_gpu):
     ("arguments", "message"),
     [
         (["--pool-memory", "lots"], "not a size"),
-        (["--pool-memory", "4"], "0.5 MiB for 1 slot, but its share of --pool-memory is 0.0 MiB"),
+        (["--pool-memory", "4B"], "0.5 MiB for 1 slot, but its share of --pool-memory is 0.0 MiB"),
         slow(["--pool-memory", "1MiB", "--slots", "8"], "2.3 MiB for 8 slots"),
         (["--device", "tpu"], "'tpu'"),
     ],
