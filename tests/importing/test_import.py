@@ -65,7 +65,14 @@ def nano(tmp_path_factory):
 
 
 def test_loss_finds_the_wiring_and_the_layout(tmp_path):
-    how = Disguise("gpt2", True, False, "apart", "joined", "by_head", True, dtype=torch.float32)
+    how = Disguise(
+        "gpt2",
+        mixer_transposed=True,
+        experts="apart",
+        qkv="by_head",
+        heads_outermost=True,
+        dtype=torch.float32,
+    )
     path = foreign(tmp_path, disguised(CONFIG, scaled(gate=-1, gate_bias=-1, v=1 / 8), how))
     command = [sys.executable, "-P", "-m", "lwt_server.importing", path, tmp_path / "new" / "out"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
