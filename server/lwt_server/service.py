@@ -2,18 +2,28 @@
 
 import asyncio
 import contextlib
+import ctypes
+import platform
 from typing import Protocol
 
 from lwt_server.api.access import Access
 from lwt_server.api.app import App, create_app
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
+from lwt_server.errors import ApiError
 from lwt_server.options import Options
 from lwt_server.sessions.sessions import Sessions
-from lwt_server.sessions.sweeper import sweep
+from lwt_server.sessions.sweeper import Sweeper
 from lwt_server.store.database import Database
 
 _FLUSH_SECONDS = 15
+_M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 128 << 10
+
+
+def fix_malloc_threshold() -> None:
+    """glibc raises it as large blocks are freed, and then keeps their like in its heaps for good."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
 class Servable(Protocol):
@@ -38,6 +48,7 @@ class Servable(Protocol):
 
 class Service:
     def __init__(self, options: Options) -> None:
+        fix_malloc_threshold()
         self.catalog = Catalog(options.models or [], options.data_dir)
         self._engine = EngineClient.of(self.catalog.models.values(), options)
         database = Database(options.data_dir, options.store)
@@ -48,9 +59,14 @@ class Service:
         self._background: list[asyncio.Task[None]] = []
 
     async def start(self) -> str:
-        chores = self._sessions.saver.run(), sweep(self._sessions, self._response_budget)
-        self._background = [asyncio.create_task(chore) for chore in chores]
+        # A store that fails now is tried again by the sweeper, and the rest is served meanwhile.
+        with contextlib.suppress(ApiError):
+            await self._sessions.models.recall()
         self._supervisor = await self._engine.started()
+        with contextlib.suppress(ApiError):
+            await self._sessions.models.remember_served()
+        chores = self._sessions.saver, Sweeper(self._sessions, self._response_budget)
+        self._background = [asyncio.create_task(chore.run()) for chore in chores]
         assert self._engine.loaded
         return self._engine.loaded.summary
 

@@ -1,12 +1,10 @@
 """The Responses API, through the openai SDK with its strict checks."""
 
-import json
-
 import openai
 import pytest
 
-from tests.helpers.sessions import checked, refusal, serving, snapshot_bytes
-from tests.helpers.support import EOS, encode, eventually, scripted
+from tests.helpers.sessions import refusal
+from tests.helpers.support import EOS, encode, scripted
 
 
 @pytest.fixture(scope="module")
@@ -107,28 +105,6 @@ def test_streamed_logprobs_are_those_that_are_stored(sdk, hi):
     assert sdk.responses.retrieve(last.response.id) == last.response
 
 
-def test_the_oldest_responses_give_way_to_the_budget(instruct_folder, tmp_path):
-    def after(parent):
-        return client.post(
-            "/v1/responses",
-            json={"input": "a", "max_output_tokens": 2, "previous_response_id": parent},
-        )
-
-    with serving(
-        tmp_path, instruct_folder, "--response-disk", "20kB", "--cache-memory", "1MB"
-    ) as client:
-        made = [checked(after(None))]
-        for _ in range(30):
-            made.append(checked(after(made[-1]["id"])))
-        eventually(lambda: client.get(f"/v1/responses/{made[0]['id']}").status_code == 404)
-        assert refusal(after(made[0]["id"])) == (400, "previous_response_not_found")
-        assert (
-            checked(after(made[-5]["id"]))["usage"]["input_tokens"]
-            == made[-4]["usage"]["input_tokens"]
-        )
-        assert snapshot_bytes(client)["memory"] <= 1e6
-
-
 def test_a_parent_that_is_not_stored_is_a_400(sdk, client, hi):
     deleted = respond(sdk, hi).id
     sdk.responses.delete(deleted)
@@ -156,32 +132,3 @@ def test_a_parent_that_is_not_stored_is_a_400(sdk, client, hi):
 def test_what_cannot_be_done_is_refused(client, fields):
     response = client.post("/v1/responses", json={"input": "a"} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))
-
-
-def test_a_chain_survives_a_restart_and_what_is_not_stored_leaves_no_trace(
-    instruct_folder, tmp_path
-):
-    endless = {"input": "Cut off", "max_output_tokens": 250_000, "ignore_eos": True, "stream": True}
-    with serving(tmp_path, instruct_folder, "--drain-seconds", "0") as client:
-        first = client.post("/v1/responses", json={"input": "Kept", "max_output_tokens": 3}).json()
-        client.post(
-            "/v1/responses",
-            json={"input": "Private", "store": False, "previous_response_id": first["id"]},
-        )
-        with client.stream("POST", "/v1/responses", json=endless) as response:
-            client.process.terminate()
-            *_, failed, error, _ = response.read().decode().split("\n\n")
-        client.process.wait()
-    assert failed.startswith("event: response.failed\n")
-    payload = json.loads(error.removeprefix("event: error\ndata: "))
-    assert payload["message"] == payload["error"]["message"] == "The server is shutting down."
-    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    assert [text in stored for text in (b"Kept", b"Private", b"Cut off")] == [True, False, False]
-    with serving(tmp_path, instruct_folder) as client:
-        second = client.post(
-            "/v1/responses", json={"input": "a", "previous_response_id": first["id"]}
-        ).json()
-    assert (
-        second["usage"]["input_tokens_details"]["cached_tokens"]
-        >= first["usage"]["input_tokens"] - 1
-    )

@@ -1,14 +1,21 @@
 """Calls on sessions, and what they must give."""
 
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 import safetensors.numpy
 
 from benchmarks.launch import running_server
+from lwt_server.store.sqlite import FILE_NAME
 from tests.helpers.oracle import oracle_logprobs
 from tests.helpers.support import complete
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version-1"
+"""What the first release wrote. Never make it anew: it stands for what users have stored."""
+RETRY = {"x-stainless-retry-count": "1"}
 
 
 @contextmanager
@@ -17,8 +24,13 @@ def serving(data_dir, *arguments):
         running_server(*arguments, "--data-dir", data_dir, "--device", "cpu") as server,
         httpx.Client(base_url=server.url, timeout=60) as client,
     ):
-        client.process = server.process
+        client.server, client.process = server, server.process
         yield client
+
+
+def sql(data_dir, statement):
+    with closing(sqlite3.connect(data_dir / FILE_NAME)) as connection, connection:
+        return connection.execute(statement).fetchall()
 
 
 def checked(response):

@@ -8,7 +8,9 @@ import openai
 import pytest
 import safetensors.numpy
 
+from lwt_server.sessions.export_format import checksum
 from tests.helpers.sessions import (
+    RETRY,
     assert_continues,
     cached,
     checked,
@@ -157,6 +159,23 @@ def test_a_repeated_key_returns_the_stored_turn(server, client, streamed):
     assert log_of(client, session) == log
 
 
+def test_a_retry_without_a_key_appends_nothing(client):
+    def post(headers, **fields):
+        return client.post("/v1/completions", json=body | fields, headers=headers)
+
+    body = {"session": create(client), "prompt": [5], "max_tokens": 0}
+    checked(post(RETRY))
+    for retry in post(RETRY), post(RETRY, stream=True):
+        assert refusal(retry) == (409, "turn_already_stored")
+        assert retry.headers["x-should-retry"] == "false"
+    assert log_of(client, body["session"]) == [5]
+    # The same again on purpose; with a key of its own; and a retry of what never arrived.
+    checked(post({"x-stainless-retry-count": "0"}))
+    checked(post(RETRY | {"Idempotency-Key": "new"}))
+    checked(post(RETRY, prompt=[6]))
+    assert log_of(client, body["session"]) == [5, 5, 5, 6]
+
+
 def test_a_second_turn_is_a_409_and_a_disconnect_changes_nothing(client, base_folder):
     session = create(client)
     complete(client, session=session, prompt=[5, 6], max_tokens=0)
@@ -215,7 +234,8 @@ def edited(data, tensors=(), **metadata):
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
     old = safetensors.numpy.load(data)
     new = {name: change(old.get(name)) for name, change in dict(tensors).items()}
-    return safetensors.numpy.save(old | new, header | metadata)
+    metadata = {name: value for name, value in (header | metadata).items() if name != "checksum"}
+    return safetensors.numpy.save(old | new, metadata | {"checksum": checksum(metadata, old | new)})
 
 
 @pytest.fixture(scope="module")
@@ -245,8 +265,12 @@ def test_an_imported_state_serves_no_other_session(client, base_folder, exported
         (lambda data: b"--boundary\r\n" + data, "--data-binary"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: safetensors.numpy.save({"embed": np.zeros(3)}), "not a session export"),
-        (lambda data: edited(data, version="2"), "format 2"),
-        (lambda data: edited(data, weights="0"), "other weights"),
+        (lambda data: edited(data, version="3"), "format 3"),
+        (lambda data: data[:9000] + bytes(5000) + data[14000:], "damaged"),
+        (lambda data: data[:-4] + bytes(4), "damaged"),
+        (lambda data: data.replace(b'"consumed":"3"', b'"consumed":"2"'), "damaged"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"1"'), "damaged"),
+        (lambda data: data.replace(b'"checksum"', b'"checksun"'), "damaged"),
         (lambda data: edited(data, tokenizer="0"), "another tokenizer"),
         (lambda data: edited(data, consumed="5"), "other tokens"),
         (lambda data: edited(data, {"tokens": lambda t: t + 300}), "token ids"),
@@ -263,6 +287,13 @@ def test_a_bad_import_is_refused_with_its_cause(client, exported, change, cause)
     assert refusal(response) == (400, "invalid_export")
     assert cause in response.json()["error"]["message"]
     assert client.get("/v1/sessions/bad").status_code == 404
+
+
+def test_a_state_of_other_weights_is_left_out_of_an_import(client, base_folder, exported):
+    other = edited(exported, {"state": lambda state: -5 * state}, weights="0")
+    session = checked(client.post("/v1/sessions/import", content=other))
+    assert session["model"] == "base"
+    assert cached(assert_continues(client, base_folder, session["id"], [31, 32, 33, 34])) == 0
 
 
 def test_a_session_has_a_longest_length(client, exported):

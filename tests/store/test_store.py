@@ -2,10 +2,11 @@
 
 import asyncio
 import sys
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from sqlalchemy import select
@@ -13,9 +14,10 @@ from sqlalchemy import select
 from lwt_engine.shared import chain
 from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Usage
-from lwt_server.store import log, snapshots, tables
+from lwt_server.store import log, responses, shares, snapshots, tables, transactions
 from lwt_server.store.database import Database
 from lwt_server.store.records import (
+    NewTurn,
     ResumeInfo,
     Session,
     Snapshot,
@@ -49,6 +51,7 @@ def connect(databases):
         with databases[0].dialect.transaction("alone") as connection:
             connection.execute(tables.sessions.delete())
             connection.execute(tables.turns.delete())
+            connection.execute(tables.response_shares.delete())
             yield connection
             connection.rollback()
 
@@ -73,7 +76,10 @@ def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
             if action == "turn":
                 new = chain.pack([number] * 2)
                 log.append(
-                    connection, session, session := session.after_turn(new, ResumeInfo([])), new
+                    connection,
+                    session,
+                    session := session.after_turn(new, ResumeInfo([])),
+                    NewTurn(new),
                 )
                 tokens = [*tokens, number, number]
             elif action == "fork":
@@ -81,7 +87,7 @@ def test_the_tree_keeps_exactly_what_its_sessions_need(connect, steps):
                 log.create(connection, live[-1][0])
             elif session.head:
                 snapshot = Snapshot(SnapshotRef(saved := session.length, b"name"), "w", b"state")
-                snapshots.put(connection, session.head, snapshot, budget=1000)
+                snapshots.put(connection, "", session.head, snapshot, budget=1000)
             live.append((session, tokens, saved))
 
         for session, tokens, saved in live:
@@ -102,9 +108,9 @@ def test_a_session_keeps_one_snapshot_and_the_oldest_give_way(connect):
         for index in (0, 0, 0, 1, 0, 2):
             before, tokens = sessions[index], chain.pack([1])
             sessions[index] = after = before.after_turn(tokens, ResumeInfo([]))
-            log.append(connection, before, after, tokens)
+            log.append(connection, before, after, NewTurn(tokens))
             snapshot = Snapshot(SnapshotRef(after.length, b"name"), "w", bytes(10))
-            snapshots.put(connection, after.head, snapshot, budget=25)
+            snapshots.put(connection, "", after.head, snapshot, budget=25)
         have = [snapshots.latest(connection, session, "w") for session in sessions]
         assert [snapshot and snapshot.ref.length for snapshot in have] == [4, None, 1]
 
@@ -118,25 +124,94 @@ def test_only_responses_expire_and_owners_are_apart(connect):
         ):
             log.create(connection, empty(name, kind=kind, created_at=now() - age * DAY))
         log.create(connection, theirs := empty("a", owner="other"))
-        assert [session.id for session in log.expired(connection, 1 << 30, 9)] == ["c"]
         assert log.find(connection, "", "b", "response").id == "b"
         with pytest.raises(ApiError, match="No such response"):
             log.find(connection, "", "c", "response")
+        assert [session.id for session in responses.expire(connection)] == ["c"]
         assert log.page(connection, "other", None, False, 9) == [theirs]
         assert [session.id for session in log.page(connection, "", None, False, 9)] == ["a"]
 
 
+def respond(connection, owner, previous=None, size=1000):
+    before = replace(
+        previous or empty("", owner=owner), key=new_key(), id=new_key(), kind="response"
+    )
+    after = before.after_turn(bytes(size), ResumeInfo([]))
+    replies = {"": StoredReply(b"", "id", 0, [], Usage(0, 0, 0))}
+    transactions.commit_turn(connection, before, after, NewTurn(bytes(size), b"[]"), replies, True)
+    return after
+
+
+def evict(connection, budget):
+    evicted = []
+    while some := responses.evict(connection, budget):
+        evicted += some
+    return evicted
+
+
 def test_the_oldest_responses_give_way_to_a_budget_of_any_size(connect):
-    reply = StoredReply(b"", "id", 0, [], Usage(0, 0, 0))
     with connect() as connection:
-        for name in "abc":
-            log.create(connection, before := empty(name, kind="response"))
-            log.append(
-                connection, before, after := before.after_turn(b"aaaa", ResumeInfo([])), b"aaaa"
-            )
-            log.add_reply(connection, after, "", reply)
-        for budget, names in (0, "abc"), (3 * log.RESPONSE_OVERHEAD, "a"), (sys.maxsize, ""):
-            assert {session.id for session in log.expired(connection, budget, 9)} == set(names)
+        made = [respond(connection, "") for _ in range(3)]
+        total = shares.of_responses(connection)[""]
+        for budget, evicted in (sys.maxsize, []), (total, []), (total - 1, made[:1]), (0, made[1:]):
+            assert evict(connection, budget) == evicted
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("aaabc"), st.sampled_from(["new", "follow", "delete"])),
+        max_size=25,
+    ),
+    st.randoms(),
+)
+@settings(max_examples=20)
+def test_the_budget_counts_what_is_stored_and_spares_an_equal_share(connect, steps, random):
+    budget, live = 9000, []
+    with connect() as connection:
+        for owner, action in steps:
+            own = random.choice([r for r in live if r.owner == owner] or [None])
+            if action == "delete" and own:
+                log.delete(connection, own)
+                live.remove(own)
+            else:
+                live.append(respond(connection, owner, own if action == "follow" else None))
+            before = shares.of_responses(connection)
+            for response in evict(connection, budget):
+                assert before[response.owner] > budget / len(before)
+                assert response == next(r for r in live if r.owner == response.owner)
+                live.remove(response)
+        counted = shares.of_responses(connection)
+        stored = sum(map(len, connection.scalars(select(tables.turns.c.tokens))))
+        assert stored <= sum(counted.values()) <= budget
+        shares.recount_responses(connection)
+        assert shares.of_responses(connection) == counted
+
+
+def test_whoever_holds_the_most_snapshots_gives_way(connect):
+    def save(owner, size=10):
+        snapshot = Snapshot(SnapshotRef(1, b"name"), "w", bytes(size))
+        snapshots.put(connection, owner, respond(connection, owner).head, snapshot, budget=40)
+        return Counter(connection.scalars(select(tables.snapshot_shares.c.owner)))
+
+    with connect() as connection:
+        assert [save("a") for _ in range(5)][-1] == {"a": 4}
+        assert [save("b") for _ in range(5)][-1] == {"a": 2, "b": 2}
+        assert save("c", size=30) == {"a": 2, "b": 2}
+        assert save("c") == {"a": 1, "b": 2, "c": 1}
+
+
+def test_a_damaged_resume_is_dropped(connect):
+    resume = ResumeInfo([SnapshotRef(1, b"name")], b"tail")
+    with connect() as connection:
+        log.create(connection, session := replace(empty("a"), resume=resume))
+        assert log.find(connection, "", "a") == session
+        whole = connection.scalar(select(tables.sessions.c.resume))
+        for damaged in b"", b"\xc1", whole[:-1], whole.replace(b"\x04tail", b"\x04tale"):
+            connection.execute(tables.sessions.update().values(resume=damaged))
+            assert log.page(connection, "", None, False, 9) == [
+                replace(session, resume=ResumeInfo([]))
+            ]
+        assert transactions.delete(connection, "", "a", "session").id == "a"
 
 
 def test_ids_sort_by_code_and_any_text_can_be_looked_up(connect):
@@ -163,7 +238,7 @@ def with_a_turn(database):
     before = empty(new_key())
     after = before.after_turn(b"aaaa", ResumeInfo([]))
     assert race(database.write(log.create, before)) == [None]
-    assert race(database.write(log.append, before, after, b"aaaa")) == [None]
+    assert race(database.write(log.append, before, after, NewTurn(b"aaaa"))) == [None]
     return after
 
 
@@ -172,7 +247,7 @@ def test_two_processes_cannot_both_commit_a_turn_or_take_an_id(databases):
         session, name = with_a_turn(databases[0]), new_key()
         turns = (
             database.write(
-                log.append, session, session.after_turn(b"bbbb", ResumeInfo([])), b"bbbb"
+                log.append, session, session.after_turn(b"bbbb", ResumeInfo([])), NewTurn(b"bbbb")
             )
             for database in databases
         )

@@ -30,10 +30,12 @@ class Answer(NamedTuple):
 
 
 def _health(answers: list[Answer]) -> list[Message]:
-    """It is well if any replica is."""
+    """It serves if any replica does, and is degraded if any that serves is."""
     best = min(answers, key=lambda answer: answer.start["status"])
     merged, reports = json.loads(best.body), [json.loads(answer.body) for answer in answers]
-    well = [report for report in reports if report["status"] == "ok"]
+    well = [report for report in reports if report["status"] in ("ok", "degraded")]
+    if degraded := [report for report in well if report["status"] == "degraded"]:
+        merged |= {"status": "degraded", "store": degraded[0]["store"]}
     merged["replicas"] = len(well)
     merged["slots"] = sum((Counter(report["slots"]) for report in well), Counter[str]())
     merged["fallbacks"] = {path: why for r in reports for path, why in r["fallbacks"].items()}
@@ -47,6 +49,7 @@ def _health(answers: list[Answer]) -> list[Message]:
 def health_of_none(is_loading: bool) -> JSONResponse:
     report = Health(
         status="loading" if is_loading else "restarting",
+        store=None,
         device=None,
         path=None,
         fallbacks={},

@@ -1,5 +1,6 @@
 """The one way from a request's body to a running reply: admit it, plan it, and run the plan."""
 
+import contextlib
 from functools import partial
 
 from lwt_server.catalog.catalog import ServedModel
@@ -16,7 +17,7 @@ from lwt_server.sessions.claims import Claim
 from lwt_server.sessions.resume import Resumer
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.sessions.turns import Replay, Turn
-from lwt_server.store.records import Idempotency
+from lwt_server.store.log import NotLoggedError
 
 AnyBody = CompletionBody | ChatBody | ResponseBody
 
@@ -29,7 +30,7 @@ class Pipeline:
     async def begin(self, caller: Caller, body: AnyBody) -> Reply:
         with self._engine.admitting(caller.owner, caller.body_bytes):
             if isinstance(body, ResponseBody):
-                return await self._run(caller, await response_plan(caller, body, self._sessions))
+                return await self._begin_response(caller, body)
             if body.session is not None:
                 return await self._begin_turn(caller, body, body.session)
             model = self._sessions.catalog.find(body.model)
@@ -38,19 +39,25 @@ class Pipeline:
 
     async def _run(self, caller: Caller, plan: Plan) -> Reply:
         if plan.follows is None:
-            return Generation(plan.job, self._engine, caller.owner)
+            return await Generation.start(plan.job, self._engine, caller.owner)
         referrer = plan.commit.session.key if plan.commit else ""
         generation = await self._resumer.resume(plan.follows, plan.job, referrer)
         return Turn(self._sessions, generation, plan.commit) if plan.commit else generation
+
+    async def _begin_response(self, caller: Caller, body: ResponseBody) -> Reply:
+        plan = partial(response_plan, caller, body, self._sessions)
+        # With no snapshot left, a log that was rendered from its history has to be so again.
+        with contextlib.suppress(NotLoggedError):
+            return await self._run(caller, await plan(may_follow=True))
+        return await self._run(caller, await plan(may_follow=False))
 
     async def _begin_turn(
         self, caller: Caller, body: CompletionBody | ChatBody, session_id: str
     ) -> Reply:
         """The session is claimed before the plan is made, so that it cannot change meanwhile."""
-        idempotency, claims = None, self._sessions.claims
-        if key := caller.idempotency_key:
-            idempotency = Idempotency(key, await offload(body.digest, caller.body_bytes))
-        claim, turn = Claim(caller.owner, session_id, idempotency), None
+        request = await offload(body.digest, caller.body_bytes)
+        claim = Claim(caller.owner, session_id, request, caller.idempotency_key, caller.is_retry)
+        claims, turn = self._sessions.claims, None
         try:
             session, stored = await claims.take(claim)
             model = self._sessions.model_of(session)

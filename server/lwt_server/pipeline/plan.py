@@ -46,7 +46,7 @@ def turn_plan(body: GenerationBody, job: Job, session: Session, claim: Claim) ->
     def refusal(param: str, reason: str) -> ApiError:
         return ApiError(400, f"Invalid '{param}': {reason}", param)
 
-    if body.model not in (None, session.model, job.model.alias):
+    if body.model not in (None, session.model, job.model.name, job.model.alias):
         raise refusal("model", f"This session is of {session.model}.")
     if len(job.prompts) > 1:
         raise refusal("prompt", "A session takes one prompt at a time.")
@@ -56,7 +56,7 @@ def turn_plan(body: GenerationBody, job: Job, session: Session, claim: Claim) ->
         raise refusal("store", "A session's turns are stored; fork it to try one out.")
     if not body.cache_prompt:
         raise refusal("cache_prompt", "A session always uses its snapshots.")
-    if body.cache_salt and chain.seed(session.owner, body.cache_salt) != session.seed:
+    if body.cache_salt and not session.has_salt(body.cache_salt):
         raise refusal("cache_salt", "It is not this session's.")
     return Plan(job, follows=session, commit=Commit(session, claim.idempotency, claim))
 

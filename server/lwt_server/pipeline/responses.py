@@ -1,6 +1,14 @@
-"""Plans a response: what it follows, which tokens are new, and what is stored."""
+"""Plans a response: what it follows, which tokens are new, and what is stored.
+
+History is stored once. A response goes on from the state of the one before if it can. If not, as
+with new instructions, its prompt is rendered from the history, and only what is new is stored.
+"""
 
 import dataclasses
+import json
+from bisect import bisect_left
+from hashlib import sha256
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,51 +21,56 @@ from lwt_server.pipeline import chat
 from lwt_server.pipeline.jobs import instructed, job_of
 from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan
 from lwt_server.schema.messages import ResponseBody
-from lwt_server.sessions.responses import (
-    EARLIER_MESSAGES,
-    ID_PREFIX,
-    StoredRequest,
-    StoredResponse,
-    find_response,
-)
+from lwt_server.sessions.responses import ID_PREFIX, StoredRequest, StoredResponse, find_response
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.sessions.turns import Commit
-from lwt_server.store import log
+from lwt_server.store import log, responses
 from lwt_server.store.database import Database
-from lwt_server.store.records import Session, new_key, now
+from lwt_server.store.records import new_key, now
+from lwt_server.text.vocabulary import Vocabulary
 
 
 class _Draft(NamedTuple):
-    follows: Session
     job: Job
     request: StoredRequest
+    history_tokens: int | None
+    """How many of the prompt's first tokens the history gives. None if it follows a state."""
 
 
-async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) -> Plan:
-    previous, model_name = None, body.model
+async def response_plan(
+    caller: Caller, body: ResponseBody, sessions: Sessions, may_follow: bool
+) -> Plan:
+    previous = previous_model = None
     if body.previous_response_id is not None:
         previous = await find_response(sessions.database, caller.owner, body.previous_response_id)
-        model_name = previous.session.model if model_name is None else model_name
-    model = sessions.catalog.find(model_name)
-    if previous and (EARLIER_MESSAGES in previous.request.settings) != bool(model.chat_template):
+        previous_model = sessions.models.served_for(previous.session)
+    if previous and body.model in (None, previous.session.model):
+        model = previous_model or sessions.catalog.find(previous.session.model)
+    else:
+        model = sessions.catalog.find(body.model)
+    if previous and previous.request.is_templated != bool(model.chat_template):
         message = "The previous response's model has another chat format than this one."
         raise ApiError(400, message, "previous_response_id")
-    empty = empty_session(caller.owner, None, model, _seed(caller, body, previous))
+    follows = row = empty_session(caller.owner, None, model, _seed(caller, body, previous))
+    may_follow &= bool(previous and model is previous_model and previous.session.seed == row.seed)
     make_draft = _by_template if model.chat_template else _by_sections
-    follows, job, request = await make_draft(
-        caller, body, model, previous, empty, sessions.database
+    job, request, history_tokens = await make_draft(
+        caller, body, model, previous, may_follow, sessions.database
     )
+    if previous and history_tokens is None:
+        follows = row = replace(previous.session, model=model.name)
+    elif previous and history_tokens is not None:
+        before = previous.session
+        row = replace(row, head=before.head, turn=before.turn, length=history_tokens)
     if not body.store:
         return Plan(job, follows) if follows.length else stateless_plan(caller, body, job)
 
     # A cluster routes a whole chain by the start of each id.
     job = dataclasses.replace(job, id=caller.affinity + job.id[len(caller.affinity) :])
-    row = replace(follows, key=new_key(), kind="response", id=ID_PREFIX + job.id, created_at=now())
-    record, max_tokens = request.as_record(), len(job.prompts[0].tokens) + body.max_tokens
-    sessions.response_bytes_added += (
-        log.RESPONSE_OVERHEAD + len(record.request) + max_tokens * chain.TOKEN_BYTES
-    )
-    return Plan(job, follows, Commit(row, record))
+    restarts = row is not follows
+    row = replace(row, key=new_key(), kind="response", id=ID_PREFIX + job.id, created_at=now())
+    commit = Commit(row, request.as_record(), messages=request.messages, restarts=restarts)
+    return Plan(job, follows, commit)
 
 
 def repeated_fields(body: ResponseBody, model: ServedModel) -> dict[str, Any]:
@@ -76,28 +89,29 @@ async def _by_sections(
     body: ResponseBody,
     model: ServedModel,
     previous: StoredResponse | None,
-    empty: Session,
+    may_follow: bool,
     database: Database,
 ) -> _Draft:
-    follows, history = empty, b""
-    if previous and _shares_states(previous, empty) and _same_instructions(previous, body):
-        follows = previous.session
-    elif previous:
-        # Instructions are not inherited, and a state cannot unlearn them: read it all anew.
-        if previous.session.tokenizer != empty.tokenizer:
+    # Instructions are not inherited, and a state cannot unlearn them.
+    follows, history = previous and may_follow and _same_instructions(previous, body), b""
+    if previous and not follows:
+        if previous.session.tokenizer != model.vocabulary.fingerprint:
             message = "The previous response was made with another tokenizer than this model's."
             raise ApiError(400, message, "previous_response_id", "tokenizer_changed")
-        start = previous.request.instruction_tokens
-        history = await database.read(log.tokens_from, previous.session, start)
+        history = await database.read(responses.history_tokens, previous.session)
+        history = history[previous.request.instruction_tokens * chain.TOKEN_BYTES :]
 
     def draft() -> _Draft:
-        opening = chat.encode_instructions(body.instructions, model)
-        tokens = chat.encode_sections(body.messages, model, is_first=not previous)
-        if not follows.length:
-            tokens = opening + chain.unpack(history) + tokens
-        messages = chat.messages_of(body.messages)
-        request = StoredRequest(repeated_fields(body, model), messages, len(opening))
-        return _Draft(follows, _job(tokens, body, model), request)
+        earlier = [] if follows else chat.encode_instructions(body.instructions, model)
+        request = StoredRequest(
+            repeated_fields(body, model),
+            chat.messages_of(body.messages),
+            is_templated=False,
+            instruction_tokens=previous.request.instruction_tokens if previous else len(earlier),
+        )
+        earlier += chain.unpack(history)
+        tokens = earlier + chat.encode_sections(body.messages, model, is_first=not previous)
+        return _Draft(_job(tokens, body, model), request, None if follows else len(earlier))
 
     return await off_the_loop(draft, caller, body, model, len(history))
 
@@ -107,25 +121,56 @@ async def _by_template(
     body: ResponseBody,
     model: ServedModel,
     previous: StoredResponse | None,
-    empty: Session,
+    may_follow: bool,
     database: Database,
 ) -> _Draft:
     """A template may move or rewrite what was said, so it is given all of it each time."""
-    earlier, logged = previous.transcript if previous else [], b""
-    if previous and _shares_states(previous, empty):
-        logged = await database.read(log.tokens_from, previous.session, 0)
+    history, unhashed = [], b""
+    if previous:
+        history = await database.read(responses.history_messages, previous.session)
+    if previous and may_follow:
+        start = previous.reply.usage.prompt_tokens if previous.request.prompt_digest else 0
+        unhashed = await database.read(log.tokens_from, previous.session, start)
 
     def draft() -> _Draft:
         assert model.chat_template
         system = [("system", body.instructions)] if body.instructions else []
-        messages, follows = chat.messages_of(body.messages), empty
+        earlier = [message for turn in history for message in json.loads(turn)]
+        messages = chat.messages_of(body.messages)
         tokens = model.chat_template.encode(system + earlier + messages, is_first=True)
-        if previous and logged and (new := model.vocabulary.after(chain.unpack(logged), tokens)):
-            tokens, follows = new, previous.session
-        settings = repeated_fields(body, model) | {EARLIER_MESSAGES: earlier}
-        return _Draft(follows, _job(tokens, body, model), StoredRequest(settings, messages, 0))
+        text = model.vocabulary.spell(tokens)
+        request = StoredRequest(
+            repeated_fields(body, model),
+            messages,
+            is_templated=True,
+            prompt_bytes=len(text),
+            prompt_digest=sha256(text).hexdigest(),
+        )
+        if previous and may_follow:
+            rest = model.vocabulary.spell(chain.unpack(unhashed))
+            if _extends(text, previous.request, rest) and (
+                new := _after(tokens, previous.request.prompt_bytes + len(rest), model.vocabulary)
+            ):
+                return _Draft(_job(new, body, model), request, history_tokens=None)
+        # The log keeps the prompt's last token, which its snapshot has not read.
+        return _Draft(_job(tokens, body, model), request, history_tokens=len(tokens) - 1)
 
-    return await off_the_loop(draft, caller, body, model, sum(len(text) for _, text in earlier))
+    return await off_the_loop(draft, caller, body, model, sum(map(len, history)))
+
+
+def _extends(text: bytes, previous: StoredRequest, rest_of_log: bytes) -> bool:
+    """Whether it begins with the text of that response's log, however that was tokenized."""
+    digest = sha256(text[: previous.prompt_bytes]).hexdigest()
+    return previous.prompt_digest in (None, digest) and text.startswith(
+        rest_of_log, previous.prompt_bytes
+    )
+
+
+def _after(tokens: list[int], text_bytes: int, vocabulary: Vocabulary) -> list[int]:
+    """Those after that much of their text. None of them if it ends inside one."""
+    starts = list(accumulate((len(vocabulary.spellings[token]) for token in tokens), initial=0))
+    count = bisect_left(starts, text_bytes)
+    return tokens[count:] if starts[count] == text_bytes else []
 
 
 def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -> bytes:
@@ -136,13 +181,8 @@ def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -
     return chain.seed(caller.owner, body.stateless_salt)
 
 
-def _shares_states(previous: StoredResponse, session: Session) -> bool:
-    fields = "model", "tokenizer", "seed"
-    return all(getattr(previous.session, field) == getattr(session, field) for field in fields)
-
-
 def _same_instructions(previous: StoredResponse, body: ResponseBody) -> bool:
-    return (previous.request.settings["instructions"] or "") == (body.instructions or "")
+    return (previous.request.repeated["instructions"] or "") == (body.instructions or "")
 
 
 def _job(tokens: list[int], body: ResponseBody, model: ServedModel) -> Job:

@@ -222,7 +222,8 @@ class Trace(TypedDict):
 
 
 class Health(TypedDict):
-    status: Literal["loading", "ok", "restarting", "draining", "stopping"]
+    status: Literal["loading", "ok", "degraded", "restarting", "draining", "stopping"]
+    store: Literal["ok", "full", "unavailable"] | None
     device: str | None
     path: str | None
     fallbacks: dict[str, str]

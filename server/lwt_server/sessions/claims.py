@@ -18,9 +18,17 @@ class Claim:
 
     owner: str
     session_id: str
-    idempotency: Idempotency | None
+    request: bytes
+    """A digest of what is asked."""
+    idempotency_key: str | None = None
+    is_retry: bool = False
+    """Whether the client says that it has sent this request before."""
     ended: asyncio.Future[bool] = field(default_factory=asyncio.Future)
     """With whether the turn was committed."""
+
+    @property
+    def idempotency(self) -> Idempotency | None:
+        return Idempotency(self.idempotency_key, self.request) if self.idempotency_key else None
 
 
 class Claims:
@@ -53,12 +61,18 @@ class Claims:
         return self._by_session.pop((session.owner, session.id), None)
 
     async def _find(self, claim: Claim) -> tuple[Session, StoredReply | None]:
-        idempotency = claim.idempotency
-        key = idempotency.key if idempotency else None
+        key = claim.idempotency_key or None
         session, stored = await self._database.read(
             transactions.find_with_reply, claim.owner, claim.session_id, "session", key
         )
-        if stored and idempotency and stored.request != idempotency.request:
+        if stored and stored.request != claim.request:
             message = "This Idempotency-Key was used for another request in this session."
             raise ApiError(400, message, code="idempotency_key_reused")
+        if key is None and claim.is_retry and session.last_request == claim.request:
+            message = (
+                "This is a retry of the session's last turn, which is stored, so nothing was "
+                "appended. The session's /text has the reply. With an Idempotency-Key header on "
+                "each turn, a retry gets the reply itself."
+            )
+            raise ApiError(409, message, "session", "turn_already_stored")
         return session, stored

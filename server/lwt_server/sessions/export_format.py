@@ -1,8 +1,9 @@
 """A session as one safetensors file. Any change needs a new version, and must keep reading this."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,7 +16,7 @@ from lwt_engine.shared.configs.base import ModelConfig
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_SESSION_TOKENS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 1 << 16
 
 Count = Annotated[int, Meta(ge=0, lt=2**30)]
@@ -27,7 +28,7 @@ class _Format(Struct):
 
 
 class Header(Struct, frozen=True):
-    """The file's metadata, beside `format` and `version`."""
+    """The file's metadata, beside `format`, `version` and `checksum`."""
 
     model: str
     tokenizer: str
@@ -53,15 +54,19 @@ class Export:
             tensors["state"] = self.state
         fields = msgspec.structs.asdict(self.header)
         fields |= msgspec.structs.asdict(_Format("lwt-session", FORMAT_VERSION))
-        return safetensors.numpy.save(tensors, {key: str(value) for key, value in fields.items()})
+        metadata = {key: str(value) for key, value in fields.items()}
+        return safetensors.numpy.save(tensors, metadata | {"checksum": checksum(metadata, tensors)})
 
     @classmethod
     def decode(cls, data: bytes) -> "Export":
-        header = _read_header(data)
+        metadata, header = _read_header(data)
         try:
             tensors = safetensors.numpy.load(data)
         except (SafetensorError, KeyError, TypeError, ValueError):
             raise invalid("it is cut short, damaged or of an unknown number type") from None
+        is_checked = metadata["version"] != "1" or "checksum" in metadata
+        if is_checked and metadata.pop("checksum", None) != checksum(metadata, tensors):
+            raise invalid("it is damaged: its checksum does not match its contents")
         tokens, state = tensors.pop("tokens", None), tensors.pop("state", None)
         if tensors or tokens is None or tokens.dtype != np.int32 or tokens.ndim != 1:
             raise invalid("it must hold `tokens`, a list of int32, and nothing else but `state`")
@@ -71,7 +76,7 @@ class Export:
             raise invalid("its state claims to have read other tokens than it has")
         return cls(header, tokens.tobytes(), state)
 
-    def check(self, config: ModelConfig, tokenizer: str, weights: str) -> None:
+    def check(self, config: ModelConfig, tokenizer: str) -> None:
         if self.header.tokenizer != tokenizer:
             raise invalid("it was made with another tokenizer than this model's")
         if np.frombuffer(self.packed_tokens, "<u4").max(initial=0) >= config.vocab_size:
@@ -82,14 +87,18 @@ class Export:
             raise invalid(f"it is longer than this model's maximum context of {window} tokens")
         if self.state is None:
             return
-        if self.header.weights != weights:
-            raise invalid(
-                "its state was made by other weights or --weights; export it with state=false"
-            )
         if self.state.dtype != np.float32 or self.state.shape != config.state_shape:
             raise invalid(f"its state is not float32 of shape {list(config.state_shape)}")
         if not np.isfinite(self.state).all():
             raise invalid("its state holds NaN or infinity")
+
+
+def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
+    """SHA-256 of the other metadata, as compact JSON, and of the tensors' bytes, all by name."""
+    digest = hashlib.sha256(msgspec.json.encode(metadata, order="sorted"))
+    for name in sorted(tensors):
+        digest.update(np.ascontiguousarray(tensors[name]).data)
+    return digest.hexdigest()
 
 
 def max_bytes(configs: Iterable[ModelConfig]) -> int:
@@ -101,7 +110,7 @@ def invalid(cause: str) -> ApiError:
     return ApiError(400, f"This file cannot be imported: {cause}.", code="invalid_export")
 
 
-def _read_header(data: bytes) -> Header:
+def _read_header(data: bytes) -> tuple[dict[str, Any], Header]:
     """safetensors gives the metadata only of a file on disk."""
     length = min(int.from_bytes(data[:8], "little"), _MAX_HEADER_BYTES)
     try:
@@ -109,7 +118,7 @@ def _read_header(data: bytes) -> Header:
         version = msgspec.convert(fields, _Format, strict=False).version
         if version > FORMAT_VERSION:
             raise invalid(f"it has format {version}, and this release reads up to {FORMAT_VERSION}")
-        return msgspec.convert(fields, Header, strict=False)
+        return fields, msgspec.convert(fields, Header, strict=False)
     except (msgspec.DecodeError, KeyError, TypeError, ValueError, RecursionError):
         raise invalid(
             "it is not a session export. Send the file itself as the body, as curl's "

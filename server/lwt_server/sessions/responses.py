@@ -4,32 +4,32 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lwt_server.store import transactions
+from lwt_server.store import responses
 from lwt_server.store.database import Database
 from lwt_server.store.records import Idempotency, Session, StoredReply
 from lwt_server.text.chat_template import Message
 
 ID_PREFIX = "resp_"
-EARLIER_MESSAGES = "earlier_messages"
-# A response has one stored reply, whose `request` is its `StoredRequest`.
-_REPLY_KEY = ""
 
 
 class StoredRequest(NamedTuple):
-    """As JSON, this is part of the store's format."""
+    """As JSON, part of the store's format. It is the `request` of a response's one reply."""
 
-    settings: dict[str, Any]
-    """The fields that a response object repeats and, under a chat template, `EARLIER_MESSAGES`."""
+    repeated: dict[str, Any]
+    """The fields that a response object repeats."""
     messages: Sequence[Message]
-    instruction_tokens: int
-    """How many of the log's first tokens are its instructions."""
-
-    @property
-    def repeated(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if key != EARLIER_MESSAGES}
+    """Its turn holds these, with the reply, for as long as a later response needs them."""
+    is_templated: bool
+    instruction_tokens: int = 0
+    """Without a chat template: how many of its history's first tokens are instructions."""
+    prompt_bytes: int = 0
+    prompt_digest: str | None = None
+    """With a chat template: of the text of the whole prompt, which its log may not hold."""
 
     def as_record(self) -> Idempotency:
-        return Idempotency(_REPLY_KEY, json.dumps(self).encode())
+        fields = self._asdict()
+        fields["input_messages"] = len(fields.pop("messages"))
+        return Idempotency(responses.REPLY_KEY, json.dumps(fields).encode())
 
 
 class StoredResponse(NamedTuple):
@@ -37,16 +37,13 @@ class StoredResponse(NamedTuple):
     request: StoredRequest
     reply: StoredReply
 
-    @property
-    def transcript(self) -> list[Message]:
-        (delta,) = self.reply.deltas
-        earlier = self.request.settings[EARLIER_MESSAGES]
-        return [*earlier, *self.request.messages, ("assistant", delta.text)]
+
+def encode_messages(messages: Sequence[Message]) -> bytes:
+    return json.dumps(messages, ensure_ascii=False).encode()
 
 
 async def find_response(database: Database, owner: str, response_id: str) -> StoredResponse:
-    session, reply = await database.read(
-        transactions.find_with_reply, owner, response_id, "response", _REPLY_KEY
-    )
-    assert reply is not None
-    return StoredResponse(session, StoredRequest(*json.loads(reply.request)), reply)
+    session, reply, encoded = await database.read(responses.find, owner, response_id)
+    fields, (*before_reply, _) = json.loads(reply.request), json.loads(encoded)
+    messages = before_reply[len(before_reply) - fields.pop("input_messages") :]
+    return StoredResponse(session, StoredRequest(messages=messages, **fields), reply)

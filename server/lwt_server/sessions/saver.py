@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from lwt_server.engine_link.client import EngineClient
@@ -17,7 +18,7 @@ _URGENT_TOKENS = 4096
 _POLL_SECONDS = 0.1
 # Turns can outpace the store for as long as a load lasts.
 MAX_UNSAVED = 1024
-# Snapshots leave this much of the disk free, for turns and for deleting.
+# Snapshots leave this much of the disk free: more than turns do, so that they give way first.
 _RESERVE_BYTES = 256 << 20
 
 
@@ -62,11 +63,12 @@ class Saver:
         if unsaved := self._unsaved.get(session.key):
             await self._save(unsaved)
 
-    async def store(self, turn: str, snapshot: Snapshot) -> None:
+    async def store(self, session: Session, snapshot: Snapshot) -> None:
         """If there is room. The log alone is enough, so a failure is only logged."""
+        assert session.head
         with contextlib.suppress(ApiError):
             budget = await self.make_room()
-            await self._database.write(snapshots.put, turn, snapshot, budget)
+            await self._database.write(snapshots.put, session.owner, session.head, snapshot, budget)
 
     async def make_room(self) -> int:
         """Keep to the budget, or to less on a disk that is filling up; return that amount."""
@@ -74,7 +76,7 @@ class Saver:
         budget = max(
             0, min(self._budget, stored + self._database.dialect.free_bytes - _RESERVE_BYTES)
         )
-        while stored > budget and await self._database.write(snapshots.drop_oldest, budget):
+        while stored > budget and await self._database.write_alone(snapshots.drop_one, budget):
             pass
         return budget
 
@@ -85,11 +87,13 @@ class Saver:
         return None
 
     def _queue(self, unsaved: _Unsaved) -> None:
-        """The one that has waited longest gives way: its snapshot is the first to be evicted."""
+        """Whoever has the most waiting gives way, with the one that has waited longest."""
         self.discard(unsaved.session)
         self._unsaved[unsaved.session.key] = unsaved
         if len(self._unsaved) > MAX_UNSAVED:
-            del self._unsaved[next(iter(self._unsaved))]
+            waiting = [unsaved.session for unsaved in self._unsaved.values()]
+            ((owner, _),) = Counter(session.owner for session in waiting).most_common(1)
+            self.discard(next(session for session in waiting if session.owner == owner))
 
     async def _save_one(self, due_by: float) -> bool:
         """The one whose loss would cost the most."""
@@ -102,7 +106,7 @@ class Saver:
     async def _save(self, unsaved: _Unsaved) -> None:
         session = unsaved.session
         if session.head and (snapshot := await self.fetch(session, unsaved.model)):
-            await self.store(session.head, snapshot)
+            await self.store(session, snapshot)
         # Only now, so that a flush redoes a save that was cancelled.
         if self._unsaved.get(session.key) is unsaved:
             self.discard(session)

@@ -1,13 +1,14 @@
 """Creating, forking, reading and deleting sessions."""
 
 import asyncio
-import contextlib
+from typing import Literal, NamedTuple
 
 from lwt_engine.shared import chain
 from lwt_server.catalog.catalog import Catalog, ServedModel
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
 from lwt_server.sessions.claims import Claims
+from lwt_server.sessions.models import SessionModels
 from lwt_server.sessions.saver import Saver
 from lwt_server.store import log, snapshots, transactions
 from lwt_server.store.database import Database
@@ -22,6 +23,11 @@ from lwt_server.store.records import (
 _STATUS_SECONDS = 1
 
 
+class StoreStatus(NamedTuple):
+    state: Literal["ok", "full", "unavailable"]
+    snapshot_bytes: int | None
+
+
 class Sessions:
     def __init__(
         self, database: Database, catalog: Catalog, engine: EngineClient, disk_budget: int
@@ -29,27 +35,24 @@ class Sessions:
         self.database, self.engine, self.catalog = database, engine, catalog
         self.saver = Saver(database, engine, disk_budget)
         self.claims = Claims(database)
-        self.response_bytes_added = 0
-        """Since the last sweep, at most."""
+        self.models = SessionModels(database, catalog, engine)
+        self.has_new_responses = False
+        """Since the sweeper last looked."""
         self._needs_scrub = False
 
-    async def stored_bytes(self) -> int | None:
-        """Of snapshots; None if the store is away."""
-        with contextlib.suppress(ApiError, TimeoutError):
+    async def store_status(self) -> StoreStatus:
+        try:
             async with asyncio.timeout(_STATUS_SECONDS):
-                return await self.database.read(snapshots.total_bytes)
-        return None
+                size = await self.database.read(snapshots.total_bytes)
+        except (ApiError, TimeoutError):
+            return StoreStatus("unavailable", None)
+        if self.database.dialect.is_full:
+            return StoreStatus("full", size)
+        return StoreStatus("unavailable" if self.database.is_failing else "ok", size)
 
     def model_of(self, session: Session) -> ServedModel:
-        if (model := self.catalog.models.get(session.model)) is None:
-            message = f"This session's model, {session.model}, is not being served."
-            raise ApiError(404, message, "model", "model_not_found")
-        if model.vocabulary.fingerprint != session.tokenizer:
-            message = (
-                f"This session was made with another tokenizer than {model.name} has now, so its "
-                "tokens would mean other text. Serve the model that it was made with."
-            )
-            raise ApiError(409, message, "session", "tokenizer_changed")
+        if (model := self.models.served_for(session)) is None:
+            raise self.models.refusal(session)
         return model
 
     async def create(
@@ -93,7 +96,8 @@ class Sessions:
             transactions.find_with_tokens, owner, session_id, last
         )
         tokens = chain.unpack(packed)
-        spelled = self.model_of(session).vocabulary.spell(tokens)
+        spellings = (await self.models.token_texts(session)).spellings
+        spelled = b"".join(spellings[token] for token in tokens)
         return spelled.decode(errors="replace"), session.length - len(tokens)
 
     async def scrub(self) -> None:

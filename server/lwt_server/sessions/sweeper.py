@@ -3,29 +3,73 @@
 import asyncio
 import contextlib
 import itertools
+import logging
+from collections import Counter
 
 from lwt_server.errors import ApiError
 from lwt_server.sessions.sessions import Sessions
-from lwt_server.store import log
+from lwt_server.store import responses
+
+logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 3600
-_EXPIRED_PER_QUERY = 10_000
+_LOG_SECONDS = 60
 
 
-async def sweep(sessions: Sessions, response_budget: int) -> None:
-    for tick in itertools.count():
-        if tick % _SWEEP_SECONDS == 0 or sessions.response_bytes_added > response_budget / 10:
-            sessions.response_bytes_added = 0
-            with contextlib.suppress(ApiError):
-                await _expire(sessions, response_budget)
-                await sessions.saver.make_room()
-        await sessions.scrub()
-        await asyncio.sleep(1)
+class Sweeper:
+    def __init__(self, sessions: Sessions, response_budget: int) -> None:
+        self._sessions, self._database = sessions, sessions.database
+        self._response_budget = response_budget
+        self._unlogged = Counter[str]()
+        """How many responses each owner has lost to the budget."""
 
+    async def run(self) -> None:
+        was_full, next_log = False, 0
+        try:
+            for second in itertools.count():
+                is_full = self._database.dialect.is_full
+                if is_full and not was_full:
+                    logger.error("The session store's disk is full. It takes only deletions.")
+                # A full disk is reported by now, and a failure of the store by the database.
+                with contextlib.suppress(ApiError):
+                    if second % _SWEEP_SECONDS == 0 or is_full != was_full:
+                        await self._sweep()
+                    elif self._sessions.has_new_responses:
+                        await self._evict()
+                if self._unlogged and second >= next_log:
+                    self._log_evictions()
+                    next_log = second + _LOG_SECONDS
+                was_full = is_full
+                await self._sessions.scrub()
+                await asyncio.sleep(1)
+        finally:
+            self._log_evictions()
 
-async def _expire(sessions: Sessions, budget: int) -> None:
-    """A transaction for each, so that turns get in between."""
-    while expired := await sessions.database.read(log.expired, budget, _EXPIRED_PER_QUERY):
-        for session in expired:
-            await sessions.database.write_alone(log.delete, session)
-            sessions.forget(session)
+    async def _sweep(self) -> None:
+        while expired := await self._database.write_alone(responses.expire):
+            for session in expired:
+                self._sessions.forget(session)
+        await self._evict()
+        await self._sessions.saver.make_room()
+        await self._sessions.models.recall()
+        await self._sessions.models.remember_served()
+
+    async def _evict(self) -> None:
+        self._sessions.has_new_responses = False
+        budget = self._response_budget
+        # A read first, since writing alone holds up every turn.
+        if not await self._database.read(responses.exceed, budget):
+            return
+        while evicted := await self._database.write_alone(responses.evict, budget):
+            for session in evicted:
+                self._sessions.forget(session)
+                self._unlogged[session.owner] += 1
+
+    def _log_evictions(self) -> None:
+        for owner, count in self._unlogged.items():
+            logger.warning(
+                "Stored responses exceeded --response-disk, so the oldest %d of %s were deleted.",
+                count,
+                f"the owner {owner!r}" if owner else "those made without a key",
+            )
+        self._unlogged.clear()

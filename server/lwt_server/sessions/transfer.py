@@ -1,5 +1,7 @@
 """Exports a session as a file, and makes a session of one."""
 
+import dataclasses
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -8,7 +10,15 @@ from lwt_server.catalog.catalog import ServedModel
 from lwt_server.sessions.export_format import Export, Header
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.store import snapshots, transactions
-from lwt_server.store.records import ResumeInfo, Session, Snapshot, SnapshotRef, new_key
+from lwt_server.store.records import (
+    ModelName,
+    NewTurn,
+    ResumeInfo,
+    Session,
+    Snapshot,
+    SnapshotRef,
+    new_key,
+)
 
 
 async def export_session(
@@ -16,9 +26,9 @@ async def export_session(
 ) -> Export:
     """The log can always be had, even when the session's model is gone."""
     session, tokens = await sessions.database.read(transactions.find_with_tokens, owner, session_id)
-    header = Header(session.model, session.tokenizer, session.turn)
-    model = sessions.catalog.models.get(session.model)
-    if with_state and model and model.vocabulary.fingerprint == session.tokenizer:
+    weights = sessions.models.last_weights.get(ModelName(session.model, session.tokenizer), "")
+    header = Header(session.model, session.tokenizer, session.turn, weights)
+    if with_state and (model := sessions.models.served_for(session)):
         fingerprint = sessions.engine.fingerprint(model.index)
         snapshot = await sessions.saver.fetch(session, model.index) or await sessions.database.read(
             snapshots.latest, session, fingerprint
@@ -35,26 +45,31 @@ async def import_session(
 ) -> Session:
     model = _model_for(sessions, export.header, model_name)
     fingerprint = sessions.engine.fingerprint(model.index)
-    export.check(model.config, model.vocabulary.fingerprint, fingerprint)
+    if export.header.weights != fingerprint:
+        # The first turn reads the tokens, as after any change of weights.
+        export = dataclasses.replace(export, state=None)
+    export.check(model.config, model.vocabulary.fingerprint)
     # Nothing proves that the state follows from the tokens, so it gets a chain of its own.
     empty = empty_session(owner, session_id, model, chain.seed(owner, import_id=new_key()))
     tokens = export.packed_tokens
     # The engine has no snapshot: the first turn finds the stored one, or else reads the log.
     session = replace(empty.after_turn(tokens, ResumeInfo([])), turn=export.header.turn)
     await sessions.database.write(
-        transactions.commit_turn, empty, session, tokens, replies={}, is_new=True
+        transactions.commit_turn, empty, session, NewTurn(tokens), replies={}, is_new=True
     )
     if export.state is not None and session.head:
         length = export.header.consumed
         ref = SnapshotRef(length, chain.extend(empty.seed, tokens[: length * chain.TOKEN_BYTES]))
-        await sessions.saver.store(session.head, Snapshot(ref, fingerprint, export.state.tobytes()))
+        await sessions.saver.store(session, Snapshot(ref, fingerprint, export.state.tobytes()))
     return session
 
 
 def _model_for(sessions: Sessions, header: Header, name: str | None) -> ServedModel:
-    """Unless told, the one with the same weights, whatever it is called here."""
-    models = sessions.catalog.models.values()
-    same = [m for m in models if sessions.engine.fingerprint(m.index) == header.weights]
-    if name is None and same and header.model not in (model.name for model in same):
-        return same[0]
-    return sessions.catalog.find(header.model if name is None else name)
+    """Unless told: the one with the same weights, whatever it is called, or else the same name."""
+    if name is not None:
+        return sessions.catalog.find(name)
+    named = sessions.catalog.models.get(header.model)
+    if named and sessions.engine.fingerprint(named.index) == header.weights:
+        return named
+    same_weights = sessions.models.with_weights(header.weights, header.tokenizer)
+    return same_weights or sessions.catalog.find(header.model)

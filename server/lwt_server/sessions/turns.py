@@ -2,9 +2,11 @@
 
 import asyncio
 import operator
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from lwt_engine.shared import chain
 from lwt_server.catalog.catalog import ServedModel
@@ -13,9 +15,18 @@ from lwt_server.generation.choice import Choice
 from lwt_server.generation.deltas import Delta, Usage, join
 from lwt_server.generation.generation import Generation
 from lwt_server.sessions.claims import Claim
+from lwt_server.sessions.responses import encode_messages
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.store import transactions
-from lwt_server.store.records import Idempotency, ResumeInfo, Session, SnapshotRef, StoredReply
+from lwt_server.store.records import (
+    Idempotency,
+    NewTurn,
+    ResumeInfo,
+    Session,
+    SnapshotRef,
+    StoredReply,
+)
+from lwt_server.text.chat_template import Message
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,10 @@ class Commit:
     """With one, the reply itself is kept too."""
     claim: Claim | None = None
     """Released when the turn ends."""
+    messages: Sequence[Message] | None = None
+    """A response's input, to be kept with its reply."""
+    restarts: bool = False
+    """Whether the prompt begins with the session's `length` tokens, rendered from its history."""
 
 
 class Turn:
@@ -48,8 +63,9 @@ class Turn:
             if deltas[-1].finish:
                 self._is_ending = True
                 # A disconnect cannot stop a commit, so it must not end the turn before one does.
-                if error := await asyncio.shield(self._store(kept)):
-                    raise error
+                if errors := await asyncio.shield(self._store(kept)):
+                    # No name keeps it, or it and this frame would refer to each other.
+                    raise errors.pop()
             yield deltas
 
     def close(self) -> None:
@@ -58,31 +74,42 @@ class Turn:
             self._is_ending = True
             self._release(committed=False)
 
-    async def _store(self, deltas: list[Delta]) -> ApiError | None:
+    async def _store(self, deltas: list[Delta]) -> list[ApiError]:
         """Its error is returned, since nobody may be left to catch it."""
-        before, usage, replies = self._commit.session, self.usage, {}
         try:
-            (choice,) = self._generation.choices
-            shown = choice.shown()
-            tokens = chain.pack(choice.prompt.tokens + shown)
-            after = before.after_turn(tokens, _resume_info(choice, shown))
-            if self._commit.idempotency:
-                key, request = self._commit.idempotency
-                replies[key] = StoredReply(request, self.id, self.created, join(deltas), usage)
-            is_new = before.kind == "response"
-            await self._sessions.database.write(
-                transactions.commit_turn, before, after, tokens, replies, is_new
-            )
+            after = await self._write(join(deltas))
         except BaseException as error:
             self._release(committed=False)
             if isinstance(error, ApiError):
-                return error
+                return [error]
             raise
         self._release(committed=True)
         self._sessions.pin(after)
+        self._sessions.has_new_responses |= after.kind == "response"
+        usage = self.usage
         tokens_read = usage.prompt_tokens - usage.cached_tokens + usage.completion_tokens
         self._sessions.saver.note(after, self.model.index, tokens_read)
-        return None
+        return []
+
+    async def _write(self, deltas: list[Delta]) -> Session:
+        commit, before = self._commit, self._commit.session
+        (choice,) = self._generation.choices
+        shown = choice.shown()
+        tokens = chain.pack(choice.prompt.tokens[before.length if commit.restarts else 0 :] + shown)
+        after = before.after_turn(tokens, _resume_info(choice, shown))
+        replies, messages = {}, None
+        if commit.claim:
+            after = replace(after, last_request=commit.claim.request)
+        if commit.idempotency:
+            key, request = commit.idempotency
+            replies[key] = StoredReply(request, self.id, self.created, deltas, self.usage)
+        if commit.messages is not None:
+            messages = encode_messages([*commit.messages, ("assistant", deltas[0].text)])
+        new, is_new = NewTurn(tokens, messages, commit.restarts), before.kind == "response"
+        await self._sessions.database.write(
+            transactions.commit_turn, before, after, new, replies, is_new
+        )
+        return after
 
     def _release(self, committed: bool) -> None:
         if self._commit.claim:

@@ -1,5 +1,6 @@
 """What differs between the databases that a store can be in. The queries are the same."""
 
+import contextlib
 import sys
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -13,6 +14,14 @@ Mode = Literal["read", "write", "alone"]
 READERS = 4
 
 
+class DiskFullError(Exception):
+    """A write would take room that is reserved for deleting."""
+
+
+class LockTimeoutError(Exception):
+    """Another process has not let go of the store."""
+
+
 class Dialect(ABC):
     engine: Engine
     """It hides parameters, which are users' text and must not reach a log."""
@@ -23,13 +32,18 @@ class Dialect(ABC):
     @abstractmethod
     def transaction(self, mode: Mode) -> AbstractContextManager[Connection]: ...
 
-    @abstractmethod
-    def prepare(self, is_new: bool) -> None:
-        """Before the tables are made."""
+    def preparing(self, is_new: bool) -> AbstractContextManager[object]:
+        """Around the transaction that makes or migrates the tables."""
+        return contextlib.nullcontext()
 
     @property
     def free_bytes(self) -> int:
         return sys.maxsize
+
+    @property
+    def is_full(self) -> bool:
+        """Whether writes are refused for lack of room."""
+        return False
 
     def scrub(self) -> bool:
         """Remove the last copies of what was deleted. False if that must be tried again."""

@@ -1,32 +1,44 @@
 """Queries on sessions and their logs. Each runs inside a transaction."""
 
+import contextlib
+import zlib
 from typing import Any
 
 import msgspec
 from sqlalchemy import (
     CTE,
-    BigInteger,
     ColumnElement,
     Connection,
     Row,
     bindparam,
     exists,
-    func,
     literal,
     select,
 )
 
 from lwt_engine.shared import chain
 from lwt_server.errors import ApiError
-from lwt_server.store.records import RESPONSE_LIFETIME, Kind, ResumeInfo, Session, StoredReply, now
+from lwt_server.store import shares
+from lwt_server.store.records import (
+    RESPONSE_LIFETIME,
+    Kind,
+    NewTurn,
+    ResumeInfo,
+    Session,
+    StoredReply,
+    now,
+)
 from lwt_server.store.tables import replies, sessions, turns
 
-RESPONSE_OVERHEAD = 1024
-"""About what a response's rows and indexes take beside its text."""
-
+# Writing these again would also rewrite their indexes.
+_IDENTITY = {"key", "owner", "kind", "id"}
 _FIND = select(sessions).filter_by(
     owner=bindparam("owner"), kind=bindparam("kind"), id=bindparam("id")
 )
+
+
+class NotLoggedError(Exception):
+    """The tokens come before a turn that restarts the log, and have to be rendered again."""
 
 
 def not_found(kind: Kind) -> ApiError:
@@ -40,9 +52,9 @@ def previous_not_found() -> ApiError:
 
 def find(connection: Connection, owner: str, session_id: str, kind: Kind = "session") -> Session:
     row = connection.execute(_FIND, {"owner": owner, "kind": kind, "id": session_id}).first()
-    if row is None or (row.expires_at is not None and row.expires_at <= now()):
+    if row is None or (row.expiry is not None and row.expiry <= now()):
         raise not_found(kind)
-    return _session(row)
+    return session_of(row)
 
 
 def has_turn(connection: Connection, turn: str) -> bool:
@@ -57,7 +69,7 @@ def page(
     if after:
         query = query.where(ids < after if descending else ids > after)
     rows = connection.execute(query.order_by(ids.desc() if descending else ids).limit(limit))
-    return [_session(row) for row in rows]
+    return [session_of(row) for row in rows]
 
 
 def create(connection: Connection, session: Session) -> None:
@@ -66,27 +78,28 @@ def create(connection: Connection, session: Session) -> None:
         raise ApiError(409, "A session with this id exists.", "id", "session_exists")
     if session.head and not has_turn(connection, session.head):
         raise previous_not_found()
-    expires_at = session.created_at + RESPONSE_LIFETIME if session.kind == "response" else None
-    connection.execute(sessions.insert(), _columns(session) | {"expires_at": expires_at})
+    expiry = session.created_at + RESPONSE_LIFETIME if session.kind == "response" else None
+    connection.execute(sessions.insert(), _columns(session) | {"expiry": expiry})
 
 
 def append(
     connection: Connection,
     before: Session,
     after: Session,
-    packed_tokens: bytes,
+    new: NewTurn,
     has_key: bool = False,
 ) -> None:
     """Only if the session is still as `before`: another process may share the store."""
-    current = select(sessions.c.turn).filter_by(key=before.key).with_for_update()
-    if (turn := connection.scalar(current)) is None:
+    current = select(sessions.c.turn).filter_by(key=before.key, owner=before.owner)
+    if (turn := connection.scalar(current.with_for_update())) is None:
         raise not_found(before.kind)
     if turn != before.turn:
         message = "Another turn changed this session first."
         raise ApiError(409, message, "session", "session_busy", retry=has_key)
     row = {"parent": before.head, "number": after.turn, "start": before.length}
-    connection.execute(turns.insert(), row | {"key": after.head, "tokens": packed_tokens})
-    connection.execute(sessions.update().filter_by(key=before.key), _columns(after))
+    connection.execute(turns.insert(), row | {"key": after.head} | new._asdict())
+    changed = {name: value for name, value in _columns(after).items() if name not in _IDENTITY}
+    connection.execute(sessions.update().filter_by(key=before.key), changed)
 
 
 def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
@@ -94,42 +107,36 @@ def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
     if session.head and not has_turn(connection, session.head):
         raise not_found(session.kind)
     ancestors = ancestry(session.head)
-    ancestors = climb(ancestors, ancestors.c.start > start)
+    ancestors = climb(ancestors, ancestors.c.start > start, ~ancestors.c.restarts)
     query = select(turns.c.start, turns.c.tokens).join(ancestors, ancestors.c.key == turns.c.key)
-    rows = connection.execute(query.order_by(turns.c.number))
+    rows = connection.execute(query.order_by(turns.c.number)).all()
+    if rows and rows[0].start > start:
+        raise NotLoggedError
     return b"".join(row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
 
 
 def delete(connection: Connection, session: Session) -> None:
     """With the turns, and so the snapshots, that no other session needs."""
+    is_response = session.kind == "response"
+    freed = shares.response_size(connection, session) if is_response else 0
     connection.execute(sessions.delete().filter_by(key=session.key))
     head = literal(session.head)
     if session.head and not connection.scalar(select(_is_needed(head, literal("")))):
         ancestors = ancestry(session.head)
-        own = select(climb(ancestors, leads_only_to_child(ancestors)).c.key)
-        connection.execute(turns.delete().where(turns.c.key.in_(own)))
-
-
-def expired(connection: Connection, budget: int, limit: int) -> list[Session]:
-    """Responses that are too old, or that newer ones have pushed past the budget."""
-    size = func.length(replies.c.reply) + func.length(turns.c.tokens) + RESPONSE_OVERHEAD
-    newer = func.sum(size, type_=BigInteger).over(order_by=sessions.c.key.desc())
-    totals = (
-        select(sessions.c.key, newer.label("bytes"))
-        .join(replies, replies.c.session == sessions.c.key)
-        .join(turns, turns.c.key == sessions.c.head)
-        .where(sessions.c.kind == "response")
-        .subquery()
-    )
-    pushed_out = sessions.c.key.in_(select(totals.c.key).where(totals.c.bytes > budget))
-    query = select(sessions).where((sessions.c.expires_at <= now()) | pushed_out).limit(limit)
-    return [_session(row) for row in connection.execute(query)]
+        own = turns.c.key.in_(select(climb(ancestors, leads_only_to_child(ancestors)).c.key))
+        freed += shares.turns_size(connection, own) if is_response else 0
+        connection.execute(turns.delete().where(own))
+    if freed:
+        shares.charge(connection, session.owner, -freed)
 
 
 def find_reply(connection: Connection, session: Session, key: str) -> StoredReply | None:
     query = select(replies.c.reply).filter_by(session=session.key, idempotency_key=key)
     encoded = connection.scalar(query)
-    return None if encoded is None else msgspec.msgpack.decode(encoded, type=StoredReply)
+    try:
+        return None if encoded is None else msgspec.msgpack.decode(encoded, type=StoredReply)
+    except (msgspec.DecodeError, TypeError, ValueError):
+        raise ApiError(500, "The stored reply is damaged.", code="store_damaged") from None
 
 
 def add_reply(connection: Connection, session: Session, key: str, reply: StoredReply) -> None:
@@ -139,15 +146,14 @@ def add_reply(connection: Connection, session: Session, key: str, reply: StoredR
 
 def ancestry(turn: str | None) -> CTE:
     """Just `turn`, for `climb` to go on from."""
-    return (
-        select(turns.c.key, turns.c.parent, turns.c.start).filter_by(key=turn).cte(recursive=True)
-    )
+    first = select(turns.c.key, turns.c.parent, turns.c.start, turns.c.restarts)
+    return first.filter_by(key=turn).cte(recursive=True)
 
 
 def climb(ancestors: CTE, *conditions: ColumnElement[bool]) -> CTE:
     """Add the parent of each turn on the way that meets the conditions."""
     parent = turns.alias()
-    step = select(parent.c.key, parent.c.parent, parent.c.start)
+    step = select(parent.c.key, parent.c.parent, parent.c.start, parent.c.restarts)
     return ancestors.union_all(step.where(parent.c.key == ancestors.c.parent, *conditions))
 
 
@@ -162,10 +168,20 @@ def _is_needed(turn: ColumnElement[Any], except_child: ColumnElement[Any]) -> Co
 
 
 def _columns(session: Session) -> dict[str, Any]:
-    return msgspec.structs.asdict(session) | {"resume": msgspec.msgpack.encode(session.resume)}
+    resume = msgspec.msgpack.encode(session.resume)
+    encoded = {"resume": resume, "resume_checksum": zlib.crc32(resume)}
+    return msgspec.structs.asdict(session) | encoded
 
 
-def _session(row: Row[Any]) -> Session:
+def session_of(row: Row[Any]) -> Session:
     fields = {name: getattr(row, name) for name in Session.__struct_fields__}
-    fields["resume"] = msgspec.msgpack.decode(row.resume, type=ResumeInfo)
+    fields["resume"] = _resume_of(row)
     return Session(**fields)
+
+
+def _resume_of(row: Row[Any]) -> ResumeInfo:
+    """It is a cache. Without it, the next turn starts from the store and makes another."""
+    with contextlib.suppress(msgspec.DecodeError, TypeError, ValueError):
+        if row.resume_checksum == zlib.crc32(row.resume):
+            return msgspec.msgpack.decode(row.resume, type=ResumeInfo)
+    return ResumeInfo([])

@@ -67,9 +67,6 @@ class PostgreSQL(Dialect):
             connection.exec_driver_sql(_OPENINGS[mode])
             yield connection
 
-    def prepare(self, is_new: bool) -> None:
-        pass
-
     def is_collision(self, error: DBAPIError) -> bool:
         return isinstance(error.orig, errors.UniqueViolation | errors.DeadlockDetected)
 

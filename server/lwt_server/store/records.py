@@ -1,5 +1,6 @@
 """What the store holds. `ResumeInfo` and `StoredReply`, as MessagePack, are part of its format."""
 
+import functools
 import time
 import uuid
 from typing import Literal, NamedTuple
@@ -22,6 +23,11 @@ def new_key() -> str:
 
 def now() -> int:
     return int(time.time())
+
+
+def seed_after_handover(seed: bytes, recipient: str) -> bytes:
+    """No request of another owner can reach it, and so none can probe its cache."""
+    return chain.seed(recipient, import_id=seed.hex())
 
 
 class SnapshotRef(Struct, frozen=True):
@@ -58,12 +64,34 @@ class Session(Struct, frozen=True, kw_only=True):
     resume: ResumeInfo
     created_at: int = field(default_factory=now)
     updated_at: int = field(default_factory=now)
+    last_request: bytes | None = None
+    """A digest of what its last turn asked."""
+    former_owners: list[str] = field(default_factory=list)
+    """The oldest first."""
+
+    def has_salt(self, salt: str) -> bool:
+        creator, *recipients = *self.former_owners, self.owner
+        first_seed = chain.seed(creator, salt)
+        return self.seed == functools.reduce(seed_after_handover, recipients, first_seed)
 
     def after_turn(self, packed_tokens: bytes, resume: ResumeInfo) -> "Session":
         length = self.length + len(packed_tokens) // chain.TOKEN_BYTES
         return replace(
             self, head=new_key(), turn=self.turn + 1, length=length, resume=resume, updated_at=now()
         )
+
+
+class NewTurn(NamedTuple):
+    """What a row of `tables.turns` is given."""
+
+    tokens: bytes
+    messages: bytes | None = None
+    restarts: bool = False
+
+
+class ModelName(NamedTuple):
+    name: str
+    tokenizer: str
 
 
 class Snapshot(Struct, frozen=True):

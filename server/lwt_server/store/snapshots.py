@@ -6,15 +6,15 @@ import zlib
 import msgspec
 from sqlalchemy import CTE, ColumnElement, Connection, exists, func, select
 
-from lwt_server.store import log
+from lwt_server.store import log, shares
 from lwt_server.store.records import Session, Snapshot, SnapshotRef
-from lwt_server.store.tables import snapshots
+from lwt_server.store.tables import snapshot_shares, snapshots
 
 
 def latest(connection: Connection, session: Session, fingerprint: str) -> Snapshot | None:
     """The session's last one, if it is whole and was made by these weights."""
     ancestors = log.ancestry(session.head)
-    keys = select(log.climb(ancestors, _has_none(ancestors)).c.key)
+    keys = select(log.climb(ancestors, _has_none(ancestors), ~ancestors.c.restarts).c.key)
     query = select(snapshots).where(snapshots.c.turn.in_(keys), snapshots.c.weights == fingerprint)
     if (row := connection.execute(query).first()) is None:
         return None
@@ -24,7 +24,7 @@ def latest(connection: Connection, session: Session, fingerprint: str) -> Snapsh
     )
 
 
-def put(connection: Connection, turn: str, snapshot: Snapshot, budget: int) -> None:
+def put(connection: Connection, owner: str, turn: str, snapshot: Snapshot, budget: int) -> None:
     """In place of the one before it, unless a fork needs that."""
     size = len(snapshot.state)
     if size > budget or not log.has_turn(connection, turn):
@@ -34,24 +34,32 @@ def put(connection: Connection, turn: str, snapshot: Snapshot, budget: int) -> N
         log.climb(ancestors, _has_none(ancestors), log.leads_only_to_child(ancestors)).c.key
     )
     connection.execute(snapshots.delete().where(snapshots.c.turn.in_(superseded)))
-    while drop_oldest(connection, budget - size):
-        pass
-    row = {"turn": turn, "weights": snapshot.fingerprint, "state": snapshot.state, "size": size}
-    row |= {"saved_at": time.time_ns(), "checksum": _checksum(snapshot)}
-    connection.execute(snapshots.insert(), row | msgspec.structs.asdict(snapshot.ref))
+    while total_bytes(connection) + size > budget:
+        if not _evict(connection, incoming={owner: size}):
+            return
+    share = {"turn": turn, "size": size, "saved_at": time.time_ns()}
+    row = {
+        "weights": snapshot.fingerprint,
+        "state": snapshot.state,
+        "checksum": _checksum(snapshot),
+    }
+    connection.execute(snapshots.insert(), share | row | msgspec.structs.asdict(snapshot.ref))
+    connection.execute(snapshot_shares.insert(), share | {"owner": owner})
 
 
-def drop_oldest(connection: Connection, budget: int) -> bool:
-    """One, if they exceed the budget: overwriting it takes as much room in the write-ahead log."""
-    if total_bytes(connection) <= budget:
-        return False
-    oldest = select(func.min(snapshots.c.saved_at)).scalar_subquery()
-    connection.execute(snapshots.delete().where(snapshots.c.saved_at == oldest))
-    return True
+def drop_one(connection: Connection, budget: int) -> bool:
+    """If they exceed the budget. Overwriting one takes as much room in the write-ahead log."""
+    return total_bytes(connection) > budget and _evict(connection, incoming={})
 
 
 def total_bytes(connection: Connection) -> int:
     return int(connection.scalar(select(func.sum(snapshots.c.size))) or 0)
+
+
+def _evict(connection: Connection, incoming: dict[str, int]) -> bool:
+    if turn := shares.snapshot_to_evict(connection, incoming):
+        connection.execute(snapshots.delete().filter_by(turn=turn))
+    return turn is not None
 
 
 def _has_none(ancestors: CTE) -> ColumnElement[bool]:

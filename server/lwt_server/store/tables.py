@@ -1,8 +1,10 @@
-"""The store's format. Any change needs a new version, and a migration from each older one."""
+"""The store's format. Any change needs a step in `migrations.py`."""
 
 from sqlalchemy import (
     DDL,
+    JSON,
     BigInteger,
+    Boolean,
     Column,
     Dialect,
     ForeignKey,
@@ -15,9 +17,10 @@ from sqlalchemy import (
     TypeDecorator,
     UniqueConstraint,
     event,
+    false,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 metadata = MetaData()
 
@@ -44,9 +47,13 @@ turns = Table(
     Column("number", Integer, nullable=False),
     Column("start", BigInteger, nullable=False),
     Column("tokens", LargeBinary, nullable=False),
+    # A response's own input and reply, as JSON.
+    Column("messages", LargeBinary),
+    # The tokens before `start` were rendered anew from the history, and are not stored again.
+    Column("restarts", Boolean, nullable=False, server_default=false()),
 )
 
-# The columns are the fields of `records.Session`.
+# Each field of `records.Session` is a column.
 sessions = Table(
     "sessions",
     metadata,
@@ -63,8 +70,12 @@ sessions = Table(
     Column("resume", LargeBinary, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("updated_at", BigInteger, nullable=False),
-    Column("expires_at", BigInteger, index=True),
+    Column("expiry", BigInteger, index=True),
+    Column("resume_checksum", BigInteger),
+    Column("last_request", LargeBinary),
+    Column("former_owners", JSON, nullable=False, server_default="[]"),
     UniqueConstraint("owner", "kind", "id"),
+    Index("sessions_by_age", "owner", "kind", "key"),
 )
 
 replies = Table(
@@ -88,6 +99,42 @@ snapshots = Table(
     Column("checksum", BigInteger, nullable=False),
     Column("state", LargeBinary, nullable=False),
     Index("snapshots_by_age", "saved_at", "size"),
+)
+
+# Whose each snapshot is. Apart from it, since SQLite rewrites all of a row to change one column.
+snapshot_shares = Table(
+    "snapshot_shares",
+    metadata,
+    Column("turn", ForeignKey("snapshots.turn", ondelete="CASCADE"), primary_key=True),
+    Column("owner", _Name, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("saved_at", BigInteger, nullable=False),
+    Index("snapshot_shares_by_age", "owner", "saved_at", "size"),
+)
+
+# What each owner's responses take, with all the history that they need.
+response_shares = Table(
+    "response_shares",
+    metadata,
+    Column("owner", _Name, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+)
+
+# The weights that each model was last served with, by which it is known under another name.
+models = Table(
+    "models",
+    metadata,
+    Column("name", _Name, primary_key=True),
+    Column("tokenizer", _Name, primary_key=True),
+    Column("weights", _Name, nullable=False),
+)
+
+# So that logs can be read without their models.
+vocabularies = Table(
+    "vocabularies",
+    metadata,
+    Column("tokenizer", _Name, primary_key=True),
+    Column("token_texts", LargeBinary, nullable=False),
 )
 
 # States do not compress.

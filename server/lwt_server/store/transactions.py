@@ -5,8 +5,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from lwt_server.store import log, snapshots
-from lwt_server.store.records import Kind, Session, SnapshotRef, StoredReply, new_key, now
+from lwt_engine.shared import chain
+from lwt_server.store import log, shares, snapshots
+from lwt_server.store.records import Kind, NewTurn, Session, SnapshotRef, StoredReply, new_key, now
 
 
 class StartingPoint(NamedTuple):
@@ -42,23 +43,27 @@ def starting_point(
     if snapshot is None or snapshot.ref.length > max_length:
         return StartingPoint(SnapshotRef(0, session.seed), log.tokens_from(connection, session, 0))
     tokens = log.tokens_from(connection, session, snapshot.ref.length)
-    return StartingPoint(snapshot.ref, tokens, snapshot.state)
+    # Its stored name may be one that a former owner can reach.
+    ref = SnapshotRef(snapshot.ref.length, chain.extend(session.seed, snapshot.ref.name))
+    return StartingPoint(ref, tokens, snapshot.state)
 
 
 def commit_turn(
     connection: Connection,
     before: Session,
     after: Session,
-    packed_tokens: bytes,
+    new: NewTurn,
     replies: dict[str, StoredReply],
     is_new: bool,
 ) -> None:
     """`replies` are kept under their idempotency keys."""
     if is_new:
         log.create(connection, before)
-    log.append(connection, before, after, packed_tokens, has_key=bool(replies))
+    log.append(connection, before, after, new, has_key=bool(replies))
     for key, reply in replies.items():
         log.add_reply(connection, after, key, reply)
+    if after.kind == "response":
+        shares.charge_for(connection, after)
 
 
 def fork(
@@ -66,7 +71,9 @@ def fork(
 ) -> tuple[Session, Session]:
     """Returns the parent and the child."""
     parent = log.find(connection, owner, parent_id)
-    child = replace(parent, key=new_key(), id=child_id, created_at=now(), updated_at=now())
+    child = replace(
+        parent, key=new_key(), id=child_id, created_at=now(), updated_at=now(), last_request=None
+    )
     log.create(connection, child)
     return parent, child
 

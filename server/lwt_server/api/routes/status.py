@@ -8,14 +8,14 @@ from lwt_server.api.events import Json
 from lwt_server.api.transport import json_reply
 from lwt_server.catalog.catalog import Catalog, ServedModel
 from lwt_server.schema import replies
-from lwt_server.sessions.sessions import Sessions
+from lwt_server.sessions.sessions import Sessions, StoreStatus
 
 
 def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     routes, engine = APIRouter(), sessions.engine
 
-    async def snapshot_bytes() -> dict[str, int | None]:
-        return {**engine.cached._asdict(), "disk": await sessions.stored_bytes()}
+    def snapshot_bytes(store: StoreStatus) -> dict[str, int | None]:
+        return {**engine.cached._asdict(), "disk": store.snapshot_bytes}
 
     @routes.get(
         "/health",
@@ -23,16 +23,19 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         openapi_extra={"security": []},
     )
     async def health() -> Response:
-        held, loaded = await snapshot_bytes(), engine.loaded
+        store, loaded = await sessions.store_status(), engine.loaded
+        # Still a 200: requests that store nothing are served, and a deletion must get through.
+        is_degraded = engine.status == "ok" and store.state != "ok"
         report = {
-            "status": engine.status,
+            "status": "degraded" if is_degraded else engine.status,
+            "store": store.state,
             "device": loaded and loaded.device,
             "path": loaded and loaded.compute_path,
             "fallbacks": engine.launcher.fallbacks,
             "slots": loaded and dict(zip(catalog.models, loaded.slots, strict=True)),
             "running": engine.running,
             "waiting": engine.waiting + engine.held_back,
-            "snapshot_bytes": held,
+            "snapshot_bytes": snapshot_bytes(store),
         }
         return json_reply(report, 200 if engine.status == "ok" else 503)
 
@@ -42,7 +45,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     async def prometheus_metrics() -> Response:
         metrics.RUNNING.set(engine.running)
         metrics.WAITING.set(engine.waiting + engine.held_back)
-        for tier, size in (await snapshot_bytes()).items():
+        for tier, size in snapshot_bytes(await sessions.store_status()).items():
             metrics.SNAPSHOT_BYTES.labels(tier).set(float("nan") if size is None else size)
         text = prometheus_client.generate_latest()
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,80 @@
+"""Queries on stored responses: their history, and their expiry."""
+
+import time
+from typing import NamedTuple
+
+from sqlalchemy import Column, Connection, select
+
+from lwt_server.store import log, shares
+from lwt_server.store.records import Session, StoredReply, now
+from lwt_server.store.tables import sessions, turns
+
+REPLY_KEY = ""
+"""Of a response's one stored reply."""
+# Deleting holds up other writers, so each transaction stops after this long.
+_DELETING_SECONDS = 0.05
+
+
+class Found(NamedTuple):
+    session: Session
+    reply: StoredReply
+    messages: bytes
+
+
+def find(connection: Connection, owner: str, response_id: str) -> Found:
+    session = log.find(connection, owner, response_id, "response")
+    reply = log.find_reply(connection, session, REPLY_KEY)
+    assert reply is not None
+    messages = connection.execute(select(turns.c.messages).filter_by(key=session.head))
+    return Found(session, reply, messages.scalar_one())
+
+
+def history_tokens(connection: Connection, response: Session) -> bytes:
+    """Those of each turn up to it, packed. They are its log unless one of them restarts."""
+    return b"".join(_of_each_turn(connection, response, turns.c.tokens))
+
+
+def history_messages(connection: Connection, response: Session) -> list[bytes]:
+    return _of_each_turn(connection, response, turns.c.messages)
+
+
+def expire(connection: Connection) -> list[Session]:
+    """Delete some that are too old, and return them."""
+    deleted, deadline = [], time.monotonic() + _DELETING_SECONDS
+    too_old = select(sessions).where(sessions.c.expiry <= now()).limit(1)
+    while row := connection.execute(too_old).first():
+        deleted.append(log.session_of(row))
+        log.delete(connection, deleted[-1])
+        if time.monotonic() > deadline:
+            break
+    return deleted
+
+
+def exceed(connection: Connection, budget: int) -> bool:
+    return sum(shares.of_responses(connection).values()) > budget
+
+
+def evict(connection: Connection, budget: int) -> list[Session]:
+    """Delete some of those past the budget: each time, the oldest of whoever holds the most."""
+    deleted, deadline = [], time.monotonic() + _DELETING_SECONDS
+    while sum((held := shares.of_responses(connection)).values()) > budget:
+        owner = max(held, key=held.__getitem__)
+        theirs = select(sessions).filter_by(owner=owner, kind="response")
+        if row := connection.execute(theirs.order_by(sessions.c.key).limit(1)).first():
+            deleted.append(log.session_of(row))
+            log.delete(connection, deleted[-1])
+        else:
+            # A damaged row had another size when it was deleted than when it was charged for.
+            shares.charge(connection, owner, -held[owner])
+        if deleted and time.monotonic() > deadline:
+            break
+    return deleted
+
+
+def _of_each_turn(connection: Connection, response: Session, column: Column[bytes]) -> list[bytes]:
+    ancestors = log.climb(log.ancestry(response.head))
+    query = select(column).join(ancestors, ancestors.c.key == turns.c.key)
+    if not (values := connection.scalars(query.order_by(turns.c.number)).all()):
+        raise log.not_found("response")
+    # A turn of format 1 has no messages if its response had been deleted; the next holds them.
+    return [value for value in values if value is not None]

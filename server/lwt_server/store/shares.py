@@ -1,0 +1,84 @@
+"""What each owner holds of the store's budgets.
+
+An owner may use all that is free. When a budget runs short, whoever holds the most gives way, so
+each is sure of an equal share.
+"""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from lwt_server.store.records import Session
+from lwt_server.store.tables import replies, response_shares, sessions, snapshot_shares, turns
+
+# About what their rows and indexes take beside their contents.
+RESPONSE_OVERHEAD, TURN_OVERHEAD = 768, 256
+
+_RESPONSE_SIZE = func.length(replies.c.reply) + func.length(sessions.c.resume) + RESPONSE_OVERHEAD
+_TURN_SIZE = (
+    func.length(turns.c.tokens) + func.coalesce(func.length(turns.c.messages), 0) + TURN_OVERHEAD
+)
+_IS_RESPONSE = sessions.c.kind == "response"
+
+
+def response_size(connection: Connection, response: Session) -> int:
+    """Without its turn, which stays for as long as a later response needs it."""
+    query = select(_RESPONSE_SIZE).select_from(sessions.join(replies))
+    return connection.scalar(query.where(sessions.c.key == response.key)) or 0
+
+
+def turns_size(connection: Connection, which: ColumnElement[bool]) -> int:
+    return int(connection.scalar(select(func.sum(_TURN_SIZE)).where(which)) or 0)
+
+
+def charge_for(connection: Connection, response: Session) -> None:
+    own_turn = turns_size(connection, turns.c.key == response.head)
+    charge(connection, response.owner, response_size(connection, response) + own_turn)
+
+
+def charge(connection: Connection, owner: str, size: int) -> None:
+    update = response_shares.update().filter_by(owner=owner)
+    if not connection.execute(update.values(size=response_shares.c.size + size)).rowcount:
+        connection.execute(response_shares.insert(), {"owner": owner, "size": size})
+
+
+def of_responses(connection: Connection) -> dict[str, int]:
+    rows = connection.execute(select(response_shares).where(response_shares.c.size > 0))
+    return {row.owner: row.size for row in rows}
+
+
+def recount_responses(connection: Connection) -> None:
+    heads = select(sessions.c.owner, sessions.c.head.label("turn")).where(_IS_RESPONSE)
+    needed = heads.cte(recursive=True)
+    needed = needed.union(
+        select(needed.c.owner, turns.c.parent).where(turns.c.key == needed.c.turn)
+    )
+    history = select(needed.c.owner, func.sum(_TURN_SIZE)).where(turns.c.key == needed.c.turn)
+    own = select(sessions.c.owner, func.sum(_RESPONSE_SIZE)).select_from(sessions.join(replies))
+    connection.execute(response_shares.delete())
+    for query in history.group_by(needed.c.owner), own.where(_IS_RESPONSE).group_by("owner"):
+        for owner, size in connection.execute(query).all():
+            charge(connection, owner, int(size))
+
+
+def hand_over(connection: Connection, giver: str, recipient: str) -> None:
+    """After the giver's sessions and responses have become the recipient's."""
+    connection.execute(snapshot_shares.update().filter_by(owner=giver).values(owner=recipient))
+    recount_responses(connection)
+
+
+def snapshot_to_evict(connection: Connection, incoming: dict[str, int]) -> str | None:
+    """The turn of the oldest one of whoever would hold the most with what is `incoming`."""
+    owner, size, saved_at = snapshot_shares.c["owner", "size", "saved_at"]
+    totals = select(owner, func.sum(size).label("size"), func.min(saved_at).label("oldest"))
+
+    def held(row: Any) -> int:
+        return int(row.size) + incoming.get(row.owner, 0)
+
+    rows = connection.execute(totals.group_by(owner))
+    largest = max(rows, key=lambda row: (held(row), -row.oldest), default=None)
+    if largest is None or held(largest) < max(incoming.values(), default=0):
+        return None
+    oldest = select(snapshot_shares.c.turn).filter_by(owner=largest.owner, saved_at=largest.oldest)
+    turn: str | None = connection.scalar(oldest)
+    return turn
