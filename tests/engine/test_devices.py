@@ -22,7 +22,12 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 def simulated(faults=""):
     folders = ROOT / "tests/helpers/simulated", ROOT, *filter(None, [os.getenv("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(map(str, folders)), "GPU_FAULTS": faults}
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        "GPU_FAULTS": faults,
+        # The default holds so many tiny states that reserving them takes seconds.
+        "LWT_CACHE_GPU": "1MiB",
+    }
 
 
 def slow(*case):
@@ -136,7 +141,7 @@ def test_the_models_share_the_pools_budget(without_gpu):
     ("arguments", "message"),
     [
         (["--pool-memory", "lots"], "not a size"),
-        (["--pool-memory", "4"], "0.5 MiB for 1 slot, but its share of --pool-memory is 0.0 MiB"),
+        (["--pool-memory", "4B"], "0.5 MiB for 1 slot, but its share of --pool-memory is 0.0 MiB"),
         slow(["--pool-memory", "1MiB", "--slots", "8"], "2.3 MiB for 8 slots"),
         (["--device", "tpu"], "'tpu'"),
     ],
