@@ -19,6 +19,8 @@ from lwt_engine.diagnostics.tracing import TracingEngine
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Request
 from lwt_engine.models.checkpoint import load_model
+from tests.helpers.by_transformers import random_model
+from tests.helpers.families import write_tiny
 from tests.helpers.oracle import oracle_logprobs, oracle_trace
 from tests.helpers.sessions import checked, create, log_of, refusal
 from tests.helpers.support import MICRO, TINY, complete, text_of
@@ -76,6 +78,26 @@ def test_each_head_of_mamba2_is_a_bank(any_ops, variant, tmp_path):
     assert 1 - np.array(update.trace.forget_rates) == pytest.approx(gates, abs=1e-4)
 
 
+def test_a_hybrid_shows_the_gates_of_the_layers_that_have_them(ops, tmp_path):
+    """Over several steps and pages, none of which may show another's gates."""
+    model, steps = random_model("qwen3_5_text"), []
+    model.save_pretrained(tmp_path)
+    tokens = np.random.default_rng(0).integers(256, size=150).tolist()
+    mixers = [model.model.layers[layer].linear_attn for layer in (0, 2)]
+    for mixer in mixers:
+        mixer.in_proj_a.register_forward_hook(lambda _, __, output: steps.append(output[0]))
+    model(torch.tensor([tokens]), use_cache=False)
+    gates = [
+        (-mixer.A_log.exp() * torch.nn.functional.softplus(step + mixer.dt_bias)).exp()
+        for mixer, step in zip(mixers, steps, strict=True)
+    ]
+    engine = TracingEngine(Engine(load_model(tmp_path, ops), slots=1))
+    updates = engine.run(Request(0, tokens, 1, top_logprobs=0, score_prompt=True))[0]
+    forget_rates = np.concatenate([update.trace.forget_rates for update in updates])
+    assert engine.config.gated_layers == [0, 2]
+    assert 1 - forget_rates == pytest.approx(torch.stack(gates, 1).numpy(), abs=1e-3)
+
+
 def test_the_route_matches_transformers_for_mamba2(families, family_folder):
     tokens = np.random.default_rng(0).integers(256, size=150).tolist()
     folder = family_folder / "untemplated"
@@ -98,7 +120,7 @@ def test_the_route_matches_the_oracle(client, base_folder, length):
     assert column(report, "experts") == experts.tolist()
     assert_half_lives(report, gates)
     uses = [[(layer == e).sum() for e in range(TINY.experts)] for layer in experts.swapaxes(0, 1)]
-    assert report["expert_use"] == uses
+    assert (report["expert_use"], report["lacks"]) == (uses, [])
 
 
 @settings(max_examples=20)
@@ -133,9 +155,11 @@ def test_other_families_show_what_they_have(families):
     names = trace(families, "ann")
     assert (column(names, "text"), names["half_lives"]) == (["<|bos|>", *"ann"], [])
     assert column(names, "half_lives") == column(names, "experts") == [[]] * 4
+    assert (names["lacks"], names["gated_layers"]) == (["gates", "experts"], [])
     mamba = trace(families, "ab ab", model="untemplated")
     assert np.shape(column(mamba, "half_lives"))[1:] == np.shape(mamba["layer_half_lives"])
     assert (min(mamba["half_lives"]) > 0, mamba["expert_use"]) == (True, [])
+    assert (mamba["lacks"], mamba["gated_layers"]) == (["experts"], [0])
 
 
 @pytest.mark.parametrize("model", ["microgpt", "untemplated"])
@@ -155,3 +179,12 @@ def test_inspect_prints_the_half_lives_that_the_gates_were_given(tmp_path):
     command = [LWT, "inspect", folder, "--text", "Any text.", "--device", "cpu"]
     *_, overall = subprocess.check_output(command, text=True).strip().splitlines()
     assert overall.split() == ["All", "3.0", "6.0", "11.0", "28.0"]
+
+
+@pytest.mark.slow
+def test_inspect_numbers_a_hybrids_layers_and_says_what_it_lacks(tmp_path):
+    folder = write_tiny(tmp_path / "hybrid", "qwen3_5")
+    command = [LWT, "inspect", folder, "--text", "Any text. " * 20, "--device", "cpu"]
+    lines = subprocess.check_output(command, text=True).strip().splitlines()
+    assert "This model has no experts." in lines
+    assert [line.split()[0] for line in lines[-3:]] == ["0", "2", "All"]

@@ -1,9 +1,12 @@
 """The check at each start: it must find faults, and must not find any where there are none."""
 
+import dataclasses
+
 import pytest
 import torch
 from msgspec.structs import replace
 
+from lwt_engine.diagnostics.each_op import TOLERANCE, op_errors
 from lwt_engine.diagnostics.untrained import save_untrained
 from lwt_engine.diagnostics.whole_model import check_engine
 from lwt_engine.engine import Engine
@@ -14,6 +17,7 @@ from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.step.runner import Runner
 from lwt_server.catalog.catalog import DEFAULT_MODEL
 from lwt_server.catalog.locate import EMBEDDED
+from tests.helpers.families import TINY_CONFIGS
 from tests.helpers.support import MICRO
 
 
@@ -27,6 +31,43 @@ def test_a_trained_model_passes_and_leaves_the_engine_idle(slots):
     engine = Engine(load_model(folder, CpuOps(2)), slots, 300, 8)
     assert check_engine(engine, folder) < 2e-4
     assert sorted(engine.scheduler.free_slots) == list(range(slots))
+
+
+@pytest.mark.parametrize("family", TINY_CONFIGS)
+def test_every_family_passes_the_checks_of_a_machine(family, tmp_path):
+    folder, ops = save_untrained(tmp_path, TINY_CONFIGS[family]), CpuOps(2)
+    assert max(op_errors(ops, TINY_CONFIGS[family], (1, 40)).values()) < 2e-5
+    assert check(folder, ops) < 0.002
+
+
+class FirstPageOnly(ReferenceOps):
+    """Right for as long as a text stays within a page."""
+
+    def __init__(self, in_decode):
+        super().__init__()
+        self.in_decode = in_decode
+
+    def attention(self, q, k, v, scale, pages, batch):
+        if batch.is_decode == self.in_decode:
+            first_pages = batch.page_table[:, :1].expand_as(batch.page_table)
+            batch = dataclasses.replace(batch, page_table=first_pages)
+        return super().attention(q, k, v, scale, pages, batch)
+
+
+@pytest.mark.parametrize("in_decode", [False, True])
+@pytest.mark.parametrize("every_bucket", [False, True])
+def test_a_fault_past_the_first_page_is_found(tmp_path, in_decode, every_bucket):
+    folder = save_untrained(tmp_path, TINY_CONFIGS["qwen3_5"])
+    engine = Engine(load_model(folder, FirstPageOnly(in_decode)), 2, 8)
+    engine.runner.kv.zero_()
+    with pytest.raises(MismatchError, match="Log-probabilities"):
+        check_engine(engine, folder, every_bucket)
+
+
+def test_each_op_is_checked_in_every_kind_of_layer_and_past_a_page():
+    errors = op_errors(FirstPageOnly(in_decode=False), TINY_CONFIGS["qwen3_5"], (9,))
+    assert {"rotate", "multiply", "recurrence", "convolve", "discretize"} <= errors.keys()
+    assert [name for name, error in errors.items() if error > TOLERANCE] == ["attention"]
 
 
 class OtherRounding(ReferenceOps):

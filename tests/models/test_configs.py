@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lwt_engine.diagnostics.untrained import QWEN3_5_0_8B
 from lwt_engine.errors import ModelError
-from lwt_engine.models.families import tensor_shapes
+from lwt_engine.models.families import parameter_count, tensor_shapes
 from lwt_engine.shared.configs.read import CONFIGS, read_config
 from lwt_engine.shared.configs.rope import Rope
 from tests.helpers.families import TINY_CONFIGS
@@ -40,7 +40,7 @@ def test_every_family_has_a_tiny_config_that_reads_back(read):
 
 def test_the_sizes_of_qwen3_5_0_8b():
     config = QWEN3_5_0_8B
-    assert sum(map(math.prod, tensor_shapes(config).values())) == 752_393_024
+    assert parameter_count(config) == 752_393_024
     assert config.state_bytes == 18 * 4 * (16 * 128 * 128 + 3 * 6144)
     assert config.kv.bytes_per_token == 12 * 1024
     assert config.gated_layers == [layer for layer in range(24) if layer % 4 != 3]

@@ -10,9 +10,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from lwt_engine.diagnostics import untrained
-from lwt_engine.diagnostics.each_op import op_errors
-from lwt_engine.diagnostics.untrained import MAMBA2_130M, save_untrained
-from lwt_engine.diagnostics.whole_model import check_engine
+from lwt_engine.diagnostics.untrained import save_untrained
 from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError, RequestError
 from lwt_engine.messages import Request, Sampling
@@ -28,7 +26,6 @@ MAMBA2_VARIANTS = {
     "groups": {"n_groups": 2, "use_bias": True, "time_step_limit": (0.05, 0.5)},
     "short": {"n_groups": 4, "use_conv_bias": False, "conv_kernel": 2, "eos_token_id": [7, 9]},
 }
-MAMBA2 = replace(MAMBA2_130M, vocab_size=50, dim=16, layers=1, heads=2, head_dim=8, state_size=16)
 MICROGPT = replace(untrained.MICROGPT, layers=2)
 ENDLESS = Sampling(seed=0, ignore_eos=True)
 
@@ -130,10 +127,3 @@ def test_a_prompt_outside_the_window_never_reaches_a_kernel(position, length, tm
     engine = Engine(load_model(save_untrained(tmp_path, MICROGPT), ReferenceOps()), 1)
     with pytest.raises(RequestError, match="context is 16 tokens"):
         engine.add(Request(1, [3] * length, 1, position=position))
-
-
-@pytest.mark.parametrize("config", [MAMBA2, MICROGPT], ids=["mamba2", "microgpt"])
-def test_the_checks_of_a_machine_pass(config, tmp_path):
-    folder, ops = save_untrained(tmp_path, config), CpuOps(2)
-    assert max(op_errors(ops, config, (1, 40)).values()) < 2e-5
-    assert check_engine(Engine(load_model(folder, ops), 5, 70, 8), folder) < 1e-4

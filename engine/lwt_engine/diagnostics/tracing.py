@@ -14,18 +14,23 @@ from lwt_engine.engine import Engine
 from lwt_engine.messages import Trace, Update
 from lwt_engine.ops.interface import Experts, Norm, Ops
 from lwt_engine.ops.reference import ReferenceOps
+from lwt_engine.shared.configs.base import ModelConfig
+from lwt_engine.shared.settings import PAGE_SIZE
 from lwt_engine.step.sequence import Chunk
 
 _ROWS = 128
+_MAX_TOKENS = 8192
+"""The server traces no more."""
 
 
 class _Tap:
     """Passes calls on to a back end. A result that it keeps is not overwritten by later calls."""
 
-    def __init__(self, ops: Ops[Any], layers: int) -> None:
+    def __init__(self, ops: Ops[Any], config: ModelConfig) -> None:
         self._ops = ops
-        self.log_gates = deque[Tensor](maxlen=layers)
-        self.routers = deque[tuple[Tensor, Experts[Any]]](maxlen=layers)
+        # As long as one pass, so that each pushes out all of the one before.
+        self.log_gates = deque[Tensor](maxlen=len(config.gated_layers))
+        self.routers = deque[tuple[Tensor, Experts[Any]]](maxlen=config.layers)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -46,13 +51,14 @@ class TracingEngine(Engine):
 
     def __init__(self, engine: Engine) -> None:
         model = copy.copy(engine.model)
-        self._tap = _Tap(model.ops, model.config.layers)
+        self._tap = _Tap(model.ops, model.config)
         model.ops = cast(Ops[Any], self._tap)
         super().__init__(
             model,
             1,
             _ROWS,
             prefill_budget_while_decoding=engine.scheduler.prefill_budget_while_decoding,
+            pages=min(engine.max_context or 0, _MAX_TOKENS) // PAGE_SIZE + 2,
         )
 
     def _record(self, chunk: Chunk, update: Update) -> Update:

@@ -6,21 +6,19 @@ HIP graphs can replay wrong results with no error, so every bucket runs on chang
 import random
 import sys
 from collections.abc import Iterator
-from itertools import accumulate, cycle, islice, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from lwt_engine.diagnostics.near_ties import CautiousOps, largest_error
+from lwt_engine.diagnostics.cold_reference import reference_logprobs
+from lwt_engine.diagnostics.near_ties import largest_error
 from lwt_engine.engine import Engine
 from lwt_engine.errors import MismatchError
 from lwt_engine.messages import Request, Sampling, Score, Update
-from lwt_engine.models.base import AnyModel
-from lwt_engine.models.cache import Cache
-from lwt_engine.models.checkpoint import load_model
 from lwt_engine.ops.gpu.program import bucket_sizes
-from lwt_engine.ops.interface import CPU, Batch
+from lwt_engine.ops.interface import CPU
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.step.runner import MAX_SCORED_ROWS
 from lwt_engine.step.sampler import Sampler
@@ -29,7 +27,6 @@ TOLERANCE = 0.01
 """In log-probability. Rounding stays far below it, and a wrong kernel lands far above."""
 
 _REPLY_TOKENS = 3
-_TEXTS_AT_ONCE = 8
 _MAX_COMPARED_TOKENS = 40
 _PROMPT_LENGTHS = (21, 5, 37, 21)
 # Whatever the penalty does to a reply's tokens, the top_k stay among those that are reported.
@@ -45,29 +42,41 @@ class _Probe(NamedTuple):
     request: Request
     prompt_scores: list[Score]
     reply: list[tuple[int, Score]]
+    compared_tokens: int
 
     @property
     def text(self) -> tuple[int, ...]:
-        return (*self.request.prompt, *(token for token, _ in self.reply))[:_MAX_COMPARED_TOKENS]
+        return (*self.request.prompt, *(token for token, _ in self.reply))[: self.compared_tokens]
 
 
-def check_engine(engine: Engine, folder: Path) -> float:
-    """Return the largest error in a log-probability, or raise `MismatchError`."""
-    probes, scheduler = [], engine.scheduler
+def check_engine(engine: Engine, folder: Path, every_bucket: bool = True) -> float:
+    """Return the largest error in a log-probability, or raise `MismatchError`.
+
+    A path that has no buckets, such as the CPU's, can be checked with far less work.
+    """
+    probes, scheduler = list[_Probe](), engine.scheduler
     texts = _Texts(engine.config.vocab_size)
-    usual_budget = scheduler.prefill_budget
-    longest = engine.config.max_context or sys.maxsize
+    usual_budget, longest = scheduler.prefill_budget, engine.max_context or sys.maxsize
+
+    def run(budget: int, lengths: list[int], turn: int, compared_tokens: int) -> None:
+        group = [texts.request(i, i + turn, min(n, longest)) for i, n in enumerate(lengths)]
+        scheduler.prefill_budget = budget
+        updates = engine.run(*group)
+        probes.extend(_probe(request, updates[request.id], compared_tokens) for request in group)
+
     # In each bucket the first run captures the graph, and the others replay it.
-    for turn, fullness in enumerate((0.5, 1, 0)):
+    for turn, fullness in enumerate((0.5, 1, 0) if every_bucket else ()):
         for budget, lengths in _batches(scheduler.slots, usual_budget, fullness, longest):
-            group = [texts.request(i, i + turn, min(n, longest)) for i, n in enumerate(lengths)]
-            scheduler.prefill_budget = budget
-            updates = engine.run(*group)
-            probes += [_probe(request, updates[request.id]) for request in group]
+            run(budget, lengths, turn, _MAX_COMPARED_TOKENS)
+    if not every_bucket:
+        run(usual_budget, list(_PROMPT_LENGTHS[:3]), 0, _MAX_COMPARED_TOKENS)
+    if engine.pages:
+        # One prompt runs into its second page, and its reply into a third. Only the other's reply
+        # leaves its first, so that their pages interleave.
+        page_size = engine.pages.page_size
+        run(usual_budget, [2 * page_size - 1, page_size - 1], 0, sys.maxsize)
     scheduler.prefill_budget = usual_budget
-    error = _logprob_error(
-        probes, load_model(folder, CautiousOps(weight_format=engine.weight_format))
-    )
+    error = _logprob_error(probes, folder, engine.weight_format)
     if error > TOLERANCE:
         raise MismatchError(f"Log-probabilities differ from the reference's by up to {error:.2g}.")
     # Rounding can move a draw across a boundary, once in some 100,000 tokens.
@@ -118,41 +127,24 @@ def _batches(
     yield min(budget, 7), [1, 13, 13]
 
 
-def _probe(request: Request, updates: list[Update]) -> _Probe:
+def _probe(request: Request, updates: list[Update], compared_tokens: int) -> _Probe:
     if error := updates[-1].error:
         raise MismatchError(error)
     reply = [(u.token, u.score) for u in updates if u.token is not None and u.score]
-    return _Probe(request, [score for update in updates for score in update.prompt_scores], reply)
+    prompt_scores = [score for update in updates for score in update.prompt_scores]
+    return _Probe(request, prompt_scores, reply, compared_tokens)
 
 
-def _logprob_error(probes: list[_Probe], model: AnyModel) -> float:
+def _logprob_error(probes: list[_Probe], folder: Path, weight_format: torch.dtype) -> float:
     """The reference reads each prompt and reply as one text, and scores it."""
     texts = list(dict.fromkeys(probe.text for probe in probes))
-    reference = dict(zip(texts, _reference_logprobs(texts, model), strict=True))
+    reference = dict(zip(texts, reference_logprobs(folder, weight_format, texts), strict=True))
     actual, expected = [], []
     for probe in probes:
         expected += reference[probe.text]
         scores = [*probe.prompt_scores, *(score for _, score in probe.reply)]
         actual += [score.logprob for score in scores[: len(probe.text) - 1]]
     return largest_error(torch.tensor(actual), torch.tensor(expected))
-
-
-def _reference_logprobs(texts: list[tuple[int, ...]], model: AnyModel) -> list[list[float]]:
-    """Not through an engine, which would refuse the NaN that follows a near tie."""
-    results = []
-    for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        group = texts[first : first + _TEXTS_AT_ONCE]
-        tokens = torch.tensor([token for text in group for token in text[:-1]])
-        lengths = [len(text) - 1 for text in group]
-        starts, slots = torch.tensor([0, *accumulate(lengths)]), torch.arange(len(group))
-        batch = Batch(starts, slots, positions=torch.cat([torch.arange(n) for n in lengths]))
-        hidden = model.forward(
-            tokens, batch, Cache(torch.zeros(len(group), *model.config.state_shape))
-        )
-        following = torch.tensor([[token] for text in group for token in text[1:]])
-        logprobs = model.logits(hidden).log_softmax(1).gather(1, following)
-        results += [part.tolist() for part in logprobs.flatten().split_with_sizes(lengths)]
-    return results
 
 
 def _sampled_right(probe: _Probe, vocab_size: int) -> bool:

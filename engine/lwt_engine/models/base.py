@@ -22,9 +22,15 @@ class Model(ABC, Generic[Config, Matrix]):
     head: Matrix
     final_norm: Norm | None
 
-    def __init__(self, config: Config, read_tensor: ReadTensor, ops: Ops[Matrix]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        read_tensor: ReadTensor,
+        ops: Ops[Matrix],
+        loader: "type[Loader[Matrix]] | None" = None,
+    ) -> None:
         self.config, self.ops = config, ops
-        self._load(Loader(read_tensor, ops, self.matrix_type))
+        self._load((loader or Loader)(read_tensor, ops, self.matrix_type))
 
     @staticmethod
     @abstractmethod
@@ -73,11 +79,10 @@ class Loader(Generic[Matrix]):
     def matrix_in_order(
         self, names: Sequence[str], order: Tensor | None, dtype: torch.dtype | None = None
     ) -> Matrix:
-        joined = torch.cat([self._read(name) for name in names])
-        return self._ops.pack(joined if order is None else joined[order], dtype or self._dtype)
+        return self._ops.pack(self._joined(names, order), dtype or self._dtype)
 
     def floats(self, *names: str) -> Tensor:
-        return torch.cat([self._read(name) for name in names]).to(self.device, torch.float32)
+        return self._joined(names).to(self.device, torch.float32)
 
     def norm(self, name: str, eps: float) -> Norm:
         return Norm(self.floats(name), eps)
@@ -88,6 +93,10 @@ class Loader(Generic[Matrix]):
     def unit_length(self, size: int, heads: int, min_squared_length: float) -> Norm:
         """The norm that gives each of a row's heads a length of 1."""
         return Norm(self.constant(size**-0.5, heads * size), min_squared_length / size)
+
+    def _joined(self, names: Sequence[str], order: Tensor | None = None) -> Tensor:
+        joined = torch.cat([self._read(name) for name in names])
+        return joined if order is None else joined[order]
 
 
 def in_each_layer(prefix: str, layers: int, shapes: Shapes) -> Shapes:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lwt_engine.errors import ModelError
 from lwt_engine.models.base import Model
 from lwt_engine.models.digests import digest_of
-from lwt_engine.models.families import FAMILIES
+from lwt_engine.models.families import FAMILIES, parameter_count
 from lwt_engine.ops.interface import Matrix, Ops
 from lwt_engine.ops.quantization import BLOCK
 from lwt_engine.shared.configs.base import ModelConfig
@@ -67,7 +67,7 @@ class Checkpoint:
 def load_model(folder: Path, ops: Ops[Matrix]) -> Model[ModelConfig, Matrix]:
     """Load one tensor at a time, so the file's copy and the back end's never coexist whole."""
     checkpoint = Checkpoint(folder)
-    progress = Progress("Loading the weights", sum(map(math.prod, checkpoint.shapes.values())))
+    progress = Progress("Loading the weights", parameter_count(checkpoint.config))
 
     def read_tensor(name: str) -> Tensor:
         tensor = checkpoint.read(name)

@@ -1,5 +1,7 @@
 """The model for each config."""
 
+import math
+
 from lwt_engine.models.base import AnyModel, Shapes
 from lwt_engine.models.decoder import Decoder
 from lwt_engine.models.lwt import LWT
@@ -13,3 +15,7 @@ FAMILIES |= {"lwt": LWT, "microgpt": MicroGPT}
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
     return FAMILIES[config.model_type].tensor_shapes(config)
+
+
+def parameter_count(config: ModelConfig) -> int:
+    return sum(map(math.prod, tensor_shapes(config).values()))
