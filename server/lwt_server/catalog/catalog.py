@@ -6,7 +6,6 @@ from pathlib import Path
 from lwt_engine.errors import ModelError
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.shared.configs.read import read_config
-from lwt_engine.shared.grammars import Grammars
 from lwt_server.catalog.locate import Located, locate
 from lwt_server.errors import ApiError
 from lwt_server.text.chat_template import ChatTemplate
@@ -26,7 +25,6 @@ class ServedModel:
     created: int
     config: ModelConfig
     vocabulary: Vocabulary
-    grammars: Grammars
     named_tokens: dict[str, str]
     chat_template: ChatTemplate | None
     """Without one, messages become Alpaca sections."""
@@ -68,7 +66,6 @@ def _served(located: Located, index: int) -> ServedModel:
         created=int((folder / "config.json").stat().st_mtime),
         config=config,
         vocabulary=vocabulary,
-        grammars=Grammars(folder, config),
         named_tokens=named,
         chat_template=ChatTemplate(source, named, vocabulary) if source else None,
     )

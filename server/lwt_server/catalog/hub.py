@@ -68,7 +68,8 @@ def _logged_progress() -> type[Any]:
     class LoggedProgress(tqdm):
         def __init__(self, **options: Any) -> None:
             options |= {"disable": False, "file": io.StringIO(), "bar_format": _PROGRESS_LINE}
-            super().__init__(**options | {"mininterval": _PROGRESS_SECONDS, "miniters": 1})
+            options |= {"mininterval": _PROGRESS_SECONDS, "miniters": 1}
+            super().__init__(**options)  # type: ignore[no-untyped-call]
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
             logger.info("%s", str(self))

@@ -1,5 +1,6 @@
 """`lwt doctor`: the engine's own, which also judges the model on the built-in English text."""
 
+import logging
 import math
 from importlib.util import find_spec
 from itertools import chain
@@ -110,8 +111,8 @@ def _logprobs_by_transformers(folder: Path, text: list[int]) -> torch.Tensor:
     """In float32, with each weight converted only while it is used."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(logging.ERROR)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype="auto", trust_remote_code=False, use_safetensors=True
     )

@@ -70,15 +70,9 @@ def inverse_frequencies(rope: Rope, head_dim: int) -> Tensor:
     """In float32, as the models were trained: far into a text, the last bit moves the angle."""
     channels = rope.channels(head_dim)
     plain = 1 / rope.rope_theta ** (torch.arange(0, channels, 2).float() / channels)
-    match rope:
-        case Rope(
-            rope_type="llama3",
-            factor=float(factor) | int(factor),
-            low_freq_factor=float(low) | int(low),
-            high_freq_factor=float(high) | int(high),
-            original_max_position_embeddings=int(trained_window),
-        ):
-            # Pairs that turn few times in the window are slowed by `factor`, and quick ones stay.
-            turns = trained_window * plain / (2 * math.pi)
-            return torch.lerp(plain / factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
-    return plain
+    if rope.rope_type == "default":
+        return plain
+    low, high = rope.low_freq_factor, rope.high_freq_factor
+    # Pairs that turn few times in the first window are slowed by `factor`, and quick ones stay.
+    turns = rope.original_max_position_embeddings * plain / (2 * math.pi)
+    return torch.lerp(plain / rope.factor, plain, ((turns - low) / (high - low)).clamp(0, 1))

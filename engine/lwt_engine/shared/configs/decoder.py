@@ -121,7 +121,7 @@ class AttentionConfig(DecoderConfig, frozen=True, kw_only=True):
         return defaults | super().standardize(keys)
 
     def attention(self, norm: str, prefix: str, **options: Any) -> AttentionSpec:
-        sizes = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        sizes: Keys = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
         return AttentionSpec(norm=norm, prefix=prefix, **sizes | options)
 
     @cached_property

@@ -17,7 +17,7 @@ from lwt_engine.shared.configs.decoder import (
 from lwt_engine.shared.configs.rope import Rope, with_rope
 
 _DEFAULTS = {"head_dim": 256, "num_key_value_heads": 4, "eos_token_id": 248044}
-_ONLY_SERVED_AT = {
+_ONLY_SERVED_AT: Keys = {
     "attn_output_gate": (True,),
     "output_gate_type": ("silu", "swish"),
     "mlp_only_layers": ([],),
@@ -61,7 +61,7 @@ class Qwen35Config(HybridConfig, frozen=True, kw_only=True):
         return with_rope(super().standardize(keys), theta=1e4, partial_rotary_factor=0.25)
 
     def published(self) -> Keys:
-        text = super().published() | {"model_type": "qwen3_5_text"}
+        text: Keys = super().published() | {"model_type": "qwen3_5_text"}
         # Left out, it would be 0.25.
         text["rope_parameters"]["partial_rotary_factor"] = self.rope.partial_rotary_factor
         if self.model_type == "qwen3_5_text":

@@ -16,15 +16,16 @@ class Rope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_d
     rope_theta: Positive
     rope_type: Literal["default", "llama3"] = "default"
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    factor: Positive | None = None
-    low_freq_factor: Positive | None = None
-    high_freq_factor: Positive | None = None
-    original_max_position_embeddings: Size | None = None
+    # The rest are llama3's, and are 0 where a file has none.
+    factor: Positive = 0
+    low_freq_factor: Positive = 0
+    high_freq_factor: Positive = 0
+    original_max_position_embeddings: Size = 0
 
     def __post_init__(self) -> None:
-        low, high = self.low_freq_factor, self.high_freq_factor
-        is_whole = self.factor and self.original_max_position_embeddings and low and high
-        if self.rope_type == "llama3" and not (is_whole and low and high and low < high):
+        is_whole = self.factor and self.original_max_position_embeddings
+        is_ordered = 0 < self.low_freq_factor < self.high_freq_factor
+        if self.rope_type == "llama3" and not (is_whole and is_ordered):
             raise ValueError(
                 "rope_type llama3 needs factor, original_max_position_embeddings, "
                 "and a low_freq_factor below its high_freq_factor"
