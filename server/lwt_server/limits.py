@@ -2,8 +2,24 @@
 
 from lwt_server.errors import ApiError
 
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients' pools and proxies keep a connection, so that they close it first."""
+STALL_SECONDS = 30
+MIN_BYTES_PER_SECOND = 16 << 10
+"""Of a body or a large reply."""
+MAX_BYTES_IN_FLIGHT = 256 << 20
+MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 16 << 20
 MAX_SCHEMA_BYTES = 128 << 10
+# Past these, compiling a grammar or finding each token's mask grows faster than its text.
+MAX_OBJECT_PROPERTIES = 1024
+MAX_SCHEMA_PROPERTIES = 4096
+MAX_PATTERN_PROPERTIES = 128
+MAX_SCHEMA_BRANCHES = 1024
+MAX_REQUIRED_ITEMS = 1024
+MAX_MODULUS = 100_000
+MAX_LITERAL_CHARACTERS = 8192
+MAX_PATTERN_CHARACTERS = 32 << 10
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 1 << 21
 """For one request, over all its prompts."""

@@ -14,6 +14,8 @@ from types import FrameType
 import uvicorn
 
 from lwt_server.api.access import Access
+from lwt_server.api.connection import Connection
+from lwt_server.limits import KEEP_ALIVE_SECONDS
 from lwt_server.options import Options
 from lwt_server.service import Servable, Service
 
@@ -44,6 +46,9 @@ class Server(uvicorn.Server):
                 *address,
                 log_level="warning",
                 lifespan="off",
+                http=Connection,
+                ws="none",
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=5,
             )
         )
@@ -102,7 +107,7 @@ class Server(uvicorn.Server):
         listening, url = (f"http://{f'[{h}]' if ':' in h else h}:{port}" for h in (host, own))
         is_instructed = self._served.catalog.find(None).config.template
         body = {"prompt": "What is the capital of France?" if is_instructed else ""}
-        key = ' -H "Authorization: Bearer $LWT_API_KEY"' if self._options.api_key else ""
+        key = ' -H "Authorization: Bearer $LWT_API_KEY"' if self._options.keys else ""
         curl = f"curl {shlex.quote(f'{url}/v1/completions')}{key} -d '{json.dumps(body)}'"
         logger.info(
             "Serving %s (%s) at %s\n  Playground: %s/\n  Try: %s",
