@@ -79,6 +79,11 @@ def test_every_token_has_its_own_label(vocabulary):
         ("ab###x", {"stops": ["###"]}, ("ab", "stop")),
         ("a#", {"stops": ["###"]}, ("a#", "length")),
         ("a#<|endoftext|>", {"stops": ["###"]}, ("a#", "length")),
+        ("a<|endoftext|>b", {"stops": ["<|endoftext|>"]}, ("a", "stop")),
+        ("a<|endoftext|>b", {"stops": ["<|endoftext|>"], "min_tokens": 2}, ("ab", "length")),
+        ("a\n<|endoftext|>bc", {"stops": ["\n<|endoftext|>b"]}, ("a", "stop")),
+        ("a\n<|endoftext|>c", {"stops": ["\n<|endoftext|>b"]}, ("a\nc", "length")),
+        ("a<|endoftext|>b", {"stops": ["end", "<"]}, ("ab", "length")),
         ("a😊b", {"stops": ["😊"]}, ("a", "stop")),
         ("a.b.c", {"stops": ["."], "min_tokens": 2}, ("a.b", "stop")),
         ("Hi\n\n### Instruction:\nmore", {"stops": alpaca.STOPS}, ("Hi", "stop")),
@@ -88,6 +93,23 @@ def test_every_token_has_its_own_label(vocabulary):
 )
 def test_stop_strings(vocabulary, script, options, expected):
     assert reply(vocabulary, script, **options) == expected
+
+
+parts = st.lists(st.sampled_from(["a", "b", "é", "<|endoftext|>"]), min_size=1, max_size=8)
+
+
+@given(parts, parts.map(lambda stop: "<|endoftext|>".join(["", *stop[:1]])), st.booleans())
+def test_a_stop_with_a_special_token_is_neither_shown_nor_logged(vocabulary, parts, stop, is_real):
+    text, deltas = "".join(parts) + stop + "z", []
+    choice = Choice(0, Prompt([5], Sampling(), [stop]), vocabulary)
+    for token in vocabulary.encode(text, special_tokens=is_real):
+        deltas.append(choice.take(Update(0, token)))
+        if deltas[-1].finish:
+            break
+    before = text.partition(stop)[0]
+    shown = before.replace("<|endoftext|>", "") if is_real else before
+    assert ("".join(delta.text for delta in deltas), deltas[-1].finish) == (shown, "stop")
+    assert choice.shown() == vocabulary.encode(before, special_tokens=is_real)
 
 
 @given(st.lists(st.text("ab#", max_size=4)), st.lists(st.text("ab#", min_size=1, max_size=4)))

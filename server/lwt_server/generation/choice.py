@@ -6,20 +6,21 @@ from collections.abc import Container
 from lwt_engine.messages import SavedSnapshot, Score, Update
 from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.generation.job import Prompt
-from lwt_server.generation.stops import StopScanner
+from lwt_server.generation.stops import StopScanner, mark_special_tokens
 from lwt_server.text.vocabulary import Vocabulary
 
 
 class _Cursor:
     """Decodes bytes as they come, and counts the characters."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_character: bytes) -> None:
         self.offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder.setstate((open_character, 0))
 
     @property
-    def is_between_characters(self) -> bool:
-        return not self._decoder.getstate()[0]
+    def open_character(self) -> bytes:
+        return self._decoder.getstate()[0]
 
     def advance(self, data: bytes, final: bool = False) -> str:
         text = self._decoder.decode(data, final)
@@ -39,29 +40,33 @@ class Choice:
         self._index, self.prompt, self._vocabulary = index, prompt, vocabulary
         self._stop_tokens = stop_tokens
         self._prompt_tokens_scored, self._unechoed = 0, prompt.unechoed
-        self._in_prompt, self._in_reply = _Cursor(), _Cursor()
+        self._in_prompt = _Cursor(prompt.open_character)
+        self._in_reply = _Cursor(prompt.open_character)
         self._unsent_echo = self._in_reply.advance(prompt.echo)
-        self._scanner = StopScanner(prompt.stops)
+        self._open_before_reply = self._in_reply.open_character
+        self._stops = mark_special_tokens(tuple(prompt.stops), vocabulary)
+        self._scanner = StopScanner(self._stops.stops)
 
     def take(self, update: Update) -> Delta:
         self.saved += update.saved
         scored = self._score_prompt(update.prompt_scores) if self.prompt.scored else []
-        data, finish = b"", update.finish
+        data, mark, finish = b"", "", update.finish
         if update.token is not None:
             self.sampled.append(update.token)
             data = self._bytes_at(len(self.sampled) - 1)
+            mark = self._stops.marks.get(update.token, "")
             if update.token in self._stop_tokens and self._may_stop:
                 data, finish = b"", "stop"
             if update.score is not None:
                 scored.append(ScoredToken(update.token, self._in_reply.offset, update.score))
-        piece = self._in_reply.advance(data, final=finish is not None)
-        text, stopped = self._scanner.feed(piece, self._may_stop)
+        piece = self._in_reply.advance(data, final=finish is not None and not self.prompt.may_go_on)
+        text, stopped = self._scanner.feed(piece + mark, self._may_stop)
         if finish:
             text += self._scanner.flush()
             self._ended_by_token = finish == "stop"
         self._characters_shown += len(text)
         self._stopped = stopped
-        text, self._unsent_echo = self._unsent_echo + text, ""
+        text, self._unsent_echo = self._unsent_echo + self._stops.unmarked(text), ""
         return Delta(self._index, text, scored, "stop" if stopped else finish)
 
     @property
@@ -76,12 +81,14 @@ class Choice:
         """The reply's tokens as the client saw it: without the EOS or stop string that ended it."""
         if not self._stopped:
             return self.sampled[:-1] if self._ended_by_token else self.sampled
-        cursor, pieces, whole_tokens, covered = _Cursor(), [], 0, 0
-        for place in range(len(self.sampled)):
-            pieces.append(cursor.advance(self._bytes_at(place)))
-            if cursor.offset <= self._characters_shown and cursor.is_between_characters:
+        cursor, pieces, whole_tokens, covered = _Cursor(self._open_before_reply), [], 0, 0
+        for place, token in enumerate(self.sampled):
+            mark = self._stops.marks.get(token, "")
+            pieces.append(cursor.advance(self._bytes_at(place)) + mark)
+            cursor.offset += len(mark)
+            if cursor.offset <= self._characters_shown and not cursor.open_character:
                 whole_tokens, covered = place + 1, cursor.offset
-        rest = "".join(pieces)[covered : self._characters_shown]
+        rest = self._stops.unmarked("".join(pieces)[covered : self._characters_shown])
         if not whole_tokens:
             rest = self.prompt.reply_padding.decode() + rest
         cut = self._vocabulary.encode(rest, special_tokens=False, continues=True)

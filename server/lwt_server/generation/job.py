@@ -33,6 +33,10 @@ class Prompt:
     """How many bytes at the start of its tokens the client did not write."""
     reply_padding: bytes = b""
     """The template's, and so not shown where a reply begins with it."""
+    open_character: bytes = b""
+    """The first bytes of a character that came before, which `echo` or the reply may complete."""
+    may_go_on: bool = False
+    """Whether a later turn can complete a character that the reply leaves open."""
 
 
 @dataclass(frozen=True)

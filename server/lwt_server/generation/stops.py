@@ -1,6 +1,38 @@
 """Finds stop strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from lwt_server.text.vocabulary import Vocabulary
+
+# Lone surrogates, which neither a stop string nor decoded text can hold.
+_FIRST_MARK = 0xD800
+
+
+class MarkedStops(NamedTuple):
+    """A special token adds no text, so one that a stop string names is scanned as a mark."""
+
+    stops: list[str]
+    marks: dict[int, str]
+    """By token."""
+
+    def unmarked(self, text: str) -> str:
+        for mark in self.marks.values():
+            text = text.replace(mark, "")
+        return text
+
+
+@lru_cache(maxsize=4)  # the choices of one request have the same stops
+def mark_special_tokens(stops: tuple[str, ...], vocabulary: Vocabulary) -> MarkedStops:
+    marks: dict[int, str] = {}
+
+    def mark(token: int) -> str:
+        return marks.setdefault(token, chr(_FIRST_MARK + len(marks)))
+
+    marked = [vocabulary.replace_special_tokens(stop, mark) for stop in stops]
+    # A model may also spell one out in ordinary tokens.
+    return MarkedStops(list(dict.fromkeys([*stops, *marked])), marks)
 
 
 class StopScanner:

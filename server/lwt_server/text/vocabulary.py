@@ -4,7 +4,7 @@ import copy
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from hashlib import sha256
 from itertools import groupby, takewhile
@@ -83,6 +83,9 @@ class Vocabulary:
     def encode_escaped(self, text: str, continues: bool) -> list[int]:
         return self._encode(self._unescaping, text, continues)
 
+    def replace_special_tokens(self, text: str, replacement: Callable[[int], str]) -> str:
+        return self._hidden_texts.sub(lambda found: replacement(self._hidden[found[0]]), text)
+
     def spell(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.spellings.__getitem__, tokens))
 
@@ -118,6 +121,17 @@ class Vocabulary:
             code = f"U+{ord(next(filter(unknown.__contains__, text))):04X}"
             message = f"The text holds {code}, which is outside this model's alphabet of {shown}."
             raise ApiError(400, message, "prompt", "unknown_character")
+
+    @cached_property
+    def _hidden(self) -> dict[str, int]:
+        """The tokens that add nothing to a reply, by their text."""
+        tokens = [token for token in (*self.ends, *self._special) if self.spellings[token]]
+        return {self.labels[token]: token for token in tokens}
+
+    @cached_property
+    def _hidden_texts(self) -> re.Pattern[str]:
+        longest_first = sorted(self._hidden, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @cached_property
     def _special_starts(self) -> re.Pattern[str]:
