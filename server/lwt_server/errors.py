@@ -1,6 +1,7 @@
-"""Errors in OpenAI's envelope. No message repeats a client's text or key."""
+"""Errors in OpenAI's envelope. No message repeats a client's values or key."""
 
 import signal
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -33,6 +34,12 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> ApiError:
+    name = name[:64].encode(errors="replace").decode()
+    message = f"Unknown {kind} '{name}'. This route takes: {', '.join(known) or 'none'}."
+    return ApiError(400, message, name, "unknown_parameter")
 
 
 def describe_exit(status: int) -> str:

@@ -170,7 +170,9 @@ def test_a_model_that_talks_to_itself_is_cut_off_and_the_header_is_not_logged(mo
 @pytest.mark.parametrize("route", ["chat/completions", "responses"])
 def test_unicodes_line_separators_are_escaped_on_the_wire(client, instruct_folder, route):
     script = scripted([*encode(instruct_folder, "\u2028\u0085"), EOS])
-    body = {"messages": HELLO, "input": "\u2029", "instructions": "\u2029", "stream": True}
+    body = {"messages": HELLO, "stream": True}
+    if route == "responses":
+        body |= {"input": "\u2029", "instructions": "\u2029"}
     events = client.post(f"/v1/{route}", json=body | script).content
     assert (events.isascii(), rb"\u2028" in events, rb"\u0085" in events) == (True, True, True)
 

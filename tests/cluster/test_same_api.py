@@ -2,6 +2,9 @@
 
 from tests.api.test_chat import *  # noqa: F403
 from tests.api.test_completions import *  # noqa: F403
+from tests.api.test_connections import *  # noqa: F403
+from tests.api.test_fields import *  # noqa: F403
+from tests.api.test_json import test_vllms_constraints_hold_on_every_route  # noqa: F401
 from tests.api.test_responses import *  # noqa: F403
 from tests.clients.test_client import *  # noqa: F403
 from tests.sessions.test_sessions import *  # noqa: F403

@@ -7,7 +7,7 @@ import msgspec
 from fastapi import Request, Response
 
 from lwt_server.api.events import DONE, Json, chunk, chunk_error_ending
-from lwt_server.api.transport import EventStream, collect, json_reply
+from lwt_server.api.transport import EventStream, Later, collect, json_reply
 from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
@@ -22,16 +22,18 @@ class Kind(NamedTuple):
     object: str
 
 
-async def whole_choices(
+def whole_choices(
     reply: Reply, request: Request, kind: Kind, choice: Callable[[Delta], Json]
 ) -> Response:
-    deltas = await collect(reply, request)
-    choices = await offload(
-        lambda: [msgspec.Raw(msgspec.json.encode(choice(delta))) for delta in deltas],
-        logprobs_in(deltas),
-    )
-    whole = _head(reply, kind) | {"choices": choices, "usage": _usage(reply)}
-    return json_reply(whole)
+    async def whole() -> Response:
+        deltas = await collect(reply, request)
+        choices = await offload(
+            lambda: [msgspec.Raw(msgspec.json.encode(choice(delta))) for delta in deltas],
+            logprobs_in(deltas),
+        )
+        return json_reply(_head(reply, kind) | {"choices": choices, "usage": _usage(reply)})
+
+    return Later(whole)
 
 
 def streamed_choices(

@@ -29,21 +29,18 @@ def error_response(error: ApiError, headers: Mapping[str, str] | None = None) ->
 async def _handle(_: Request, error: Exception) -> JSONResponse:
     match error:
         case ApiError():
+            # They would keep the body for as long as the client takes to read this.
+            error.__traceback__ = error.__context__ = None
             return error_response(error)
         case RequestValidationError():
-            return error_response(_explain(error.errors()[0]))
-        case HTTPException(__cause__=UnicodeError()):
-            return error_response(ApiError(400, "The body is not valid UTF-8."))
+            return error_response(explain(error.errors()[0]))
         case HTTPException():
             return error_response(ApiError(error.status_code, error.detail), error.headers)
     return error_response(ApiError(500, "The server failed; its log has the cause."))
 
 
-def _explain(fault: Mapping[str, Any]) -> ApiError:
+def explain(fault: Mapping[str, Any]) -> ApiError:
     _, *place = fault["loc"]
-    if fault["type"] == "json_invalid":
-        cause = f"{fault['ctx']['error']} (character {place[0]})"
-        return ApiError(400, f"The body is not valid JSON: {cause}.")
     if not place:
         return ApiError(400, "The body must be a JSON object.")
     cause = fault["msg"].removeprefix("Value error, ")

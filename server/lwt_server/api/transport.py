@@ -1,56 +1,37 @@
-"""How bodies come in and replies go out, so that no ending leaves a sequence running."""
+"""How replies go out, so that no ending leaves a sequence running."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import Depends, Header, HTTPException, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import Depends, Header, Request, Response
 from sse_starlette import EventSourceResponse
-from starlette.datastructures import MutableHeaders
-from starlette.types import Message, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, join
 from lwt_server.generation.job import Reply
-from lwt_server.limits import MAX_BODY_BYTES
 from lwt_server.pipeline.pipeline import AnyBody, Pipeline
 from lwt_server.pipeline.plan import Caller
 
 Result = TypeVar("Result")
 
-SEND_SECONDS = 30
 _CLIENT_CLOSED_REQUEST = 499
 
 
-class JsonRoute(APIRoute):
-    """Reads the body as JSON whatever it is labelled: `curl -d` calls it a form."""
+class Later(Response):
+    """A reply that is made after its route has returned, and so has let go of the body."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._make = make
 
-        async def relabel(request: Request) -> Response:
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            return await handler(Request(request.scope, limited(request, MAX_BODY_BYTES)))
-
-        return relabel
-
-
-def limited(request: Request, max_bytes: int) -> Receive:
-    """FastAPI's own `max_body_size` answers in plain text, which no handler can replace."""
-    size, declared = 0, int(request.headers.get("content-length", 0))
-
-    async def counting() -> Message:
-        nonlocal size
-        message = await request.receive()
-        size += len(message.get("body", b""))
-        if max(size, declared) > max_bytes:
-            raise HTTPException(413, f"The body exceeds {max_bytes >> 20} MiB.")
-        return message
-
-    return counting
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._make()
+        await response(scope, receive, send)
 
 
 class EventStream(EventSourceResponse):
@@ -69,14 +50,12 @@ class EventStream(EventSourceResponse):
 
         # No pings and no CRLF, which both break simple parsers. The grace period lets a
         # shutdown's error event out.
-        super().__init__(
-            encoded(), ping=0, sep="\n", send_timeout=SEND_SECONDS, shutdown_grace_period=2
-        )
+        super().__init__(encoded(), ping=0, sep="\n", shutdown_grace_period=2)
         self._reply, self._outcome = reply, _CLIENT_CLOSED_REQUEST
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Not in the generator, whose `finally` does not run if it was never started.
-        with contextlib.closing(self._reply), contextlib.suppress(TimeoutError):
+        with contextlib.closing(self._reply), contextlib.suppress(ClientDisconnect):
             await super().__call__(scope, receive, send)
         scope["state"]["stream_status"] = self._outcome
 
@@ -106,7 +85,7 @@ def affinity_in(request: Request) -> str:
 async def begin(
     pipeline: Pipeline, request: Request, body: AnyBody, idempotency_key: str | None = None
 ) -> Reply:
-    size = len(await request.body())
+    size = request.state.body_bytes
     is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
     caller = Caller(await _owner_of(request), size, idempotency_key, affinity_in(request), is_retry)
     request.state.reply = reply = await unless_gone(request, pipeline.begin(caller, body))
@@ -136,3 +115,5 @@ async def unless_gone(request: Request, work: Coroutine[Any, Any, Result]) -> Re
     finally:
         task.cancel()
         gone.cancel()
+        # Its error's traceback holds this frame, and the cycle would keep the body.
+        del task

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException, RequestCancelledError
@@ -14,8 +15,10 @@ from starlette.types import Message, Receive, Scope, Send
 from lwt_server.api.access import Access, Gate, guarded
 from lwt_server.api.error_handlers import error_response
 from lwt_server.api.events import ResponseEvents, chunk_error_ending
+from lwt_server.api.in_flight import PIECE_BYTES, Transfer
 from lwt_server.api.request_log import Observed
-from lwt_server.api.transport import SEND_SECONDS, unless_gone
+from lwt_server.api.routing import BODY_REFUSAL
+from lwt_server.api.transport import unless_gone
 from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
@@ -31,7 +34,7 @@ _LOST = RayError, RayServeException, TimeoutError
 
 class Front:
     def __init__(self, access: Access, replicas: DeploymentHandle | None = None) -> None:
-        self._gate, self.replicas = Gate(self._refuse, access), replicas
+        self._gate, self.replicas = Gate(_discard, access), replicas
         """None while they start."""
         self._without_replica = guarded(self._refuse, access)
 
@@ -40,6 +43,7 @@ class Front:
             return
         is_polled = scope["path"] in MERGERS
         if self.replicas is not None:
+            await self._gate(scope, receive, _discard)
             relay = _Relay(scope, send)
             try:
                 # `unless_gone` raises an ApiError.
@@ -53,6 +57,8 @@ class Front:
                     )
                 if relay.has_begun:
                     return await relay.fail(self._failure)
+            finally:
+                relay.transfer.release()
         app = self._without_replica
         await (app if is_polled else Observed(app))(scope, receive, send)
 
@@ -70,47 +76,61 @@ class Front:
         await reply(scope, receive, send)
 
     async def _pass_on(self, replicas: DeploymentHandle, request: Request, relay: "_Relay") -> None:
-        scope = {key: request.scope[key] for key in _PASSED_ON}
+        state: dict[str, Any] = {}
+        scope = {key: request.scope[key] for key in _PASSED_ON} | {"state": state}
         method, path = scope["method"], scope["path"]
         # Replicas do the refusing, so that every request is logged and counted in one way.
-        is_admitted = self._gate.admits(scope)
-        if is_admitted and method == "GET" and path in MERGERS:
-            answers = await _ask_all(replicas, scope)
-            return await relay.send(MERGERS[path](answers))
-        body, is_whole = await _read_body(replicas, request) if is_admitted else (b"", False)
-        scope["state"] = {"affinity": (key := affinity_of(method, path, body))}
-        batches = replicas.options(stream=True, session_id=key).answer.remote(scope, body)
-
-        async def relay_all() -> None:
-            async with asyncio.timeout(_ARRIVAL_SECONDS) as deadline:
-                try:
-                    async for batch in batches:
-                        deadline.reschedule(None)
-                        await relay.send(batch)
-                except RequestCancelledError:
-                    # Ray's word for this task's own cancellation, or the deadline's.
-                    raise asyncio.CancelledError from None
-
-        try:
-            await unless_gone(request, relay_all()) if is_whole else await relay_all()
-        finally:
-            if not relay.has_ended:
-                batches.cancel()
+        body, is_whole = b"", False
+        if relay.is_admitted:
+            if method == "GET" and path in MERGERS:
+                answers = await _ask_all(replicas, scope)
+                return await relay.send(MERGERS[path](answers))
+            max_bytes = await _max_body_bytes(replicas, path)
+            try:
+                body, is_whole = await relay.transfer.read_body(request.receive, max_bytes), True
+            except ApiError as error:
+                state[BODY_REFUSAL] = error.status, str(error), error.param, error.code
+        state["affinity"] = affinity_of(method, path, body)
+        handing_over = _hand_over(
+            replicas.options(session_id=state["affinity"]), scope, body, relay
+        )
+        del body
+        await unless_gone(request, handing_over) if is_whole else await handing_over
 
 
-async def _read_body(replicas: DeploymentHandle, request: Request) -> tuple[bytes, bool]:
-    """And whether that is all. Of one too large, only enough for a replica to refuse it."""
-    max_bytes = MAX_BODY_BYTES
-    if request.scope["path"] == "/v1/sessions/import":
-        max_bytes = await asyncio.wait_for(replicas.max_import_bytes.remote(), _ARRIVAL_SECONDS)
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        return b"", False
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > max_bytes:
-            break
-    return bytes(body), len(body) <= max_bytes
+async def _discard(*_: object) -> None:
+    """The gate here is asked only whose a request is."""
+
+
+async def _max_body_bytes(replicas: DeploymentHandle, path: str) -> int:
+    if path != "/v1/sessions/import":
+        return MAX_BODY_BYTES
+    return int(await asyncio.wait_for(replicas.max_import_bytes.remote(), _ARRIVAL_SECONDS))
+
+
+async def _hand_over(handle: DeploymentHandle, scope: Scope, body: bytes, relay: "_Relay") -> None:
+    """Ray keeps a call's arguments until it ends, so a large body goes ahead in a short call."""
+    answer, batches = handle.options(stream=True).answer, None
+    try:
+        async with asyncio.timeout(_ARRIVAL_SECONDS) as deadline:
+            try:
+                parcel = await handle.deposit.remote(body) if len(body) > PIECE_BYTES else body
+                batches = answer.remote(scope, parcel)
+                if await anext(batches, None) is None:
+                    # The router chose another replica for the second call.
+                    batches = answer.remote(scope, body)
+                    await anext(batches)
+                deadline.reschedule(None)
+                del body
+                relay.transfer.release()
+                async for batch in batches:
+                    await relay.send(batch)
+            except RequestCancelledError:
+                # Ray's word for this task's own cancellation, or the deadline's.
+                raise asyncio.CancelledError from None
+    finally:
+        if batches is not None and not relay.has_ended:
+            batches.cancel()
 
 
 async def _ask_all(replicas: DeploymentHandle, scope: Scope) -> list[Answer]:
@@ -130,7 +150,9 @@ class _Relay:
     """Sends a reply, and can end a stream with an error."""
 
     def __init__(self, scope: Scope, send: Send) -> None:
-        self._scope, self._send = scope, send
+        state = scope.get("state", {})
+        self._scope, self.is_admitted = scope, "owner" in state
+        self.transfer = Transfer(state.get("owner") or "", scope, send)
         self._start: Message | None = None
         self.has_ended = False
 
@@ -139,14 +161,10 @@ class _Relay:
         return self._start is not None
 
     async def send(self, messages: list[Message]) -> None:
-        try:
-            async with asyncio.timeout(SEND_SECONDS):
-                for message in messages:
-                    self._start = self._start or message
-                    self.has_ended = "body" in message and not message.get("more_body")
-                    await self._send(message)
-        except TimeoutError:
-            raise ClientDisconnect from None
+        for message in messages:
+            self._start = self._start or message
+            self.has_ended = "body" in message and not message.get("more_body")
+            await self.transfer.send(message)
 
     async def fail(self, error: ApiError) -> None:
         assert self._start

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import uuid
 from collections.abc import AsyncIterator
 
 from ray import serve
@@ -19,6 +20,7 @@ from lwt_server.sessions import export_format
 # tokens gather between batches, for longer on a busy replica. Its end waits for nothing.
 _PROMPT_BATCHES = 2
 _SECONDS_PER_REQUEST, _MIN_SECONDS, _MAX_SECONDS = 0.003, 0.02, 0.1
+_DEPOSIT_SECONDS = 15
 
 
 class Replica:
@@ -29,6 +31,7 @@ class Replica:
         logger.setLevel(logging.INFO)
         logger.propagate = False
         self._requests: set[asyncio.Future[None]] = set()
+        self._deposits: dict[str, bytes] = {}
         try:
             self._service = await asyncio.to_thread(Service, options)
             self._hardware = await self._service.start()
@@ -37,10 +40,25 @@ class Replica:
             raise StartError(str(error)) from None
         self._watching = asyncio.create_task(self._service.watch())
 
-    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """What the app sends, in batches. The first is empty, and says that it has arrived."""
+    async def deposit(self, body: bytes) -> str:
+        """Returns a ticket that `answer` takes in place of the body."""
+        ticket = uuid.uuid4().hex
+        self._deposits[ticket] = body
+        asyncio.get_running_loop().call_later(_DEPOSIT_SECONDS, self._deposits.pop, ticket, b"")
+        return ticket
+
+    async def answer(self, scope: Scope, body: bytes | str) -> AsyncIterator[list[Message]]:
+        """What the app sends, in batches. The first is empty, and says that it has arrived.
+
+        There are none for a ticket that is not this replica's.
+        """
+        if isinstance(body, str):
+            if body not in self._deposits:
+                return
+            body = self._deposits.pop(body)
         sent, gone = asyncio.Queue[Message | None](), asyncio.Event()
         unread: list[Message] = [{"type": "http.request", "body": body}]
+        del body
 
         async def receive() -> Message:
             if unread:

@@ -30,7 +30,8 @@ def _instruction(text: str, body: CompletionBody, model: ServedModel, is_first: 
         text = alpaca.render(text, body.input)
     text = text if is_first else alpaca.BETWEEN + text
     tokens = model.vocabulary.encode(text, special_tokens=False, continues=True)
-    return instructed(model.vocabulary.opening + tokens if is_first else tokens, body, model)
+    opening = model.vocabulary.opening if is_first and body.add_special_tokens else []
+    return instructed(opening + tokens, body, model)
 
 
 def _raw(
@@ -38,7 +39,8 @@ def _raw(
 ) -> Prompt:
     _refuse_input(body, "is raw")
     vocabulary, added = model.vocabulary, b""
-    opening = vocabulary.opening if is_first and isinstance(prompt, str) else []
+    is_opened = is_first and isinstance(prompt, str) and body.add_special_tokens
+    opening = vocabulary.opening if is_opened else []
     if isinstance(prompt, str):
         tokens = vocabulary.encode(prompt, special_tokens=True, continues=not is_first)
         added = vocabulary.added_space if is_first and not prompt.startswith(" ") else b""

@@ -1,6 +1,7 @@
 """Makes jobs, and decides whether a completion's prompt is an instruction or raw."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from lwt_engine.errors import RequestError
 from lwt_server import limits
@@ -27,18 +28,21 @@ def job_of(
         body.n * sum(body.max_tokens + (len(p.tokens) if p.echo else 0) for p in prompts),
         top_logprobs or 0,
     )
-    grammar = None
-    if (schema := body.output_schema) is not None:
-        if body.ignore_eos or body.min_tokens or body.stops or body.stop_token_ids:
-            message = (
-                f"Invalid '{format_param}': it cannot go with stops, ignore_eos or min_tokens."
-            )
-            raise ApiError(400, message, format_param)
-        grammar = grammar_for(schema, format_param)
-    stop_tokens = frozenset(body.stop_token_ids)
-    return Job(
-        model, prompts, body.n, body.max_tokens, top_logprobs, grammar, stop_tokens, format_param
+    job = Job(
+        model,
+        prompts,
+        body.n,
+        body.max_tokens,
+        top_logprobs,
+        stop_tokens=frozenset(body.stop_token_ids),
     )
+    if (constraint := body.constraint) is None:
+        return job
+    param = constraint.param
+    if body.ignore_eos or body.min_tokens or body.stops or body.stop_token_ids:
+        message = f"Invalid '{param}': it cannot go with stops, ignore_eos or min_tokens."
+        raise ApiError(400, message, param)
+    return replace(job, grammar=grammar_for(constraint), grammar_param=param)
 
 
 def instructed(tokens: list[int], body: GenerationBody, model: ServedModel) -> Prompt:
@@ -47,7 +51,7 @@ def instructed(tokens: list[int], body: GenerationBody, model: ServedModel) -> P
         return Prompt(tokens, body.sampling(), body.stops, reply_padding=template.reply_padding)
     defaults = model.config.sampling
     sampling = body.sampling(defaults.temperature, defaults.repetition_penalty)
-    ends_at_headers = not body.ignore_eos and body.output_schema is None
+    ends_at_headers = not body.ignore_eos and body.constraint is None
     stops = body.stops + alpaca.STOPS if ends_at_headers else body.stops
     return Prompt(tokens, sampling if model.config.template else body.sampling(), stops)
 

@@ -1,111 +1,59 @@
-"""What the bodies of requests share. Null means absent."""
+"""What the bodies of all routes that generate text share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import cached_property
 from hashlib import sha256
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any
 
 from pydantic import (
     AliasChoices,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
     ValidationInfo,
-    WrapValidator,
     field_validator,
-    model_validator,
 )
 
 from lwt_engine.messages import Sampling
+from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_CHOICES
-
-Item = TypeVar("Item")
-
-
-def expecting(expected: str) -> WrapValidator:
-    """One sentence in place of a union's error for each of its arms."""
-
-    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
-        try:
-            return handler(value)
-        except ValidationError as error:
-            if any(fault["type"] == "string_unicode" for fault in error.errors()):
-                raise ValueError("the text holds a lone surrogate") from None
-            raise ValueError(f"expected {expected}") from None
-
-    return WrapValidator(validate)
-
-
-def at_most(count: int) -> BeforeValidator:
-    """pydantic checks a map's length only after it has made an error for each wrong entry."""
-
-    def check(value: Any) -> Any:
-        if isinstance(value, dict) and len(value) > count:
-            raise ValueError(f"it has more than {count} entries")
-        return value
-
-    return BeforeValidator(check)
+from lwt_server.schema.constraints import (
+    Choices,
+    Constraint,
+    PlainFormat,
+    SchemaFormat,
+    SchemaOrText,
+    StructuredOutputs,
+)
+from lwt_server.schema.fields import (
+    MAX_SALT_CHARACTERS,
+    Body,
+    Count,
+    Fraction,
+    Penalty,
+    Salt,
+    Stop,
+    Text,
+    TokenKey,
+    at_most,
+    expecting,
+)
+from lwt_server.schema.foreign import check_foreign
 
 
-# A constraint makes pydantic read the string, which refuses lone surrogates.
-Text = Annotated[str, Field(min_length=0)]
-Several = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
-Stop = Annotated[str, Field(min_length=1, max_length=1024)]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Salt = Annotated[str, Field(max_length=1024)]
-TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,18}$")]
+def _as_salt(user: Any) -> str:
+    """Longer than any `cache_salt`, so that no choice of a user's name can pass for one."""
+    if user == "":
+        return ""
+    digest = sha256(json.dumps(user, sort_keys=True).encode()).hexdigest()
+    return digest.ljust(MAX_SALT_CHARACTERS + 1)
 
 
-def _admit_nulls(schema: dict[str, Any]) -> None:
-    for name, field in schema["properties"].items():
-        if name not in schema.get("required", ()):
-            notes = {key: field.pop(key) for key in ("title", "default") if key in field}
-            schema["properties"][name] = notes | {"anyOf": [field, {"type": "null"}]}
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, json_schema_extra=_admit_nulls)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        required = {name for name, field in cls.model_fields.items() if field.is_required()}
-        return {key: value for key, value in fields.items() if value is not None or key in required}
+EndUser = Annotated[str, BeforeValidator(_as_salt), Field(exclude=True)]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-
-
-class PlainFormat(Body):
-    type: Literal["text", "json_object"]
-
-    @property
-    def as_schema(self) -> dict[str, Any] | None:
-        return {"type": "object"} if self.type == "json_object" else None
-
-
-class JsonSchema(Body):
-    name: Text = "schema"
-    as_schema: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None
-
-
-class SchemaFormat(Body):
-    type: Literal["json_schema"]
-    json_schema: JsonSchema
-
-    @property
-    def as_schema(self) -> dict[str, Any]:
-        return self.json_schema.as_schema
 
 
 class GenerationBody(Body):
@@ -115,12 +63,14 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Count = 256
+    max_tokens: Count = Field(
+        256, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     min_tokens: Count = 0
     stop: Annotated[
         Stop | Annotated[list[Stop], Field(max_length=64, fail_fast=True)],
         expecting("a string or a list of at most 64, each of 1 to 1024 characters"),
-    ] = []
+    ] = Field([])
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=-1)] = 0
     top_p: Fraction = 1
@@ -135,20 +85,28 @@ class GenerationBody(Body):
         Field(max_length=4096, json_schema_extra={"additionalProperties": False}),
         at_most(4096),
         expecting("a map from at most 4096 token ids to numbers between -100 and 100"),
-    ] = {}
+    ] = Field({})
     ignore_eos: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -1
-    stop_token_ids: Annotated[list[int], Field(max_length=64, fail_fast=True)] = []
+    stop_token_ids: list[int] = Field([], max_length=64, fail_fast=True)
     response_format: Annotated[
         PlainFormat | SchemaFormat | None,
         expecting("a type of text, json_object, or json_schema with json_schema.schema"),
     ] = None
+    guided_json: SchemaOrText | None = Field(None, exclude=True)
+    guided_regex: Text = Field("", exclude=True)
+    guided_choice: Choices = Field([], exclude=True)
+    structured_outputs: StructuredOutputs | None = Field(None, exclude=True)
     session: Text | None = None
     store: bool = True
     cache_prompt: bool = True
     cache_salt: Salt = ""
-    safety_identifier: Salt = ""
-    user: Salt = ""
+    safety_identifier: EndUser = ""
+    user: EndUser = ""
+
+    @classmethod
+    def _check_names(cls, fields: dict[str, Any], known: Collection[str]) -> None:
+        check_foreign(fields, known)
 
     @field_validator("min_tokens")
     @classmethod
@@ -158,8 +116,33 @@ class GenerationBody(Body):
         return count
 
     @property
-    def output_schema(self) -> dict[str, Any] | None:
-        return self.response_format.as_schema if self.response_format else None
+    def constraint(self) -> Constraint | None:
+        given = self._formats + self._guides
+        for other in given[1:]:
+            if other.rule != given[0].rule:
+                message = f"Invalid '{other.param}': a reply can follow only one constraint."
+                raise ApiError(400, message, other.param)
+        return given[0] if given else None
+
+    @property
+    def _formats(self) -> list[Constraint]:
+        schema = self.response_format.as_schema if self.response_format else None
+        return [] if schema is None else [Constraint("response_format", schema)]
+
+    @property
+    def _guides(self) -> list[Constraint]:
+        rules: list[tuple[str, Any]] = [
+            ("guided_json", self.guided_json),
+            ("guided_regex", self.guided_regex or None),
+            ("guided_choice", self.guided_choice or None),
+        ]
+        if self.structured_outputs:
+            rules += [("structured_outputs", rule) for rule in self.structured_outputs.rules]
+        return [Constraint(param, rule) for param, rule in rules if rule is not None]
+
+    @property
+    def output_schema(self) -> object:
+        return self.constraint
 
     @property
     def stateless_salt(self) -> str:
@@ -176,9 +159,8 @@ class GenerationBody(Body):
 
     def digest(self) -> bytes:
         """Of what is asked, however it is to be sent. Stores hold it, so defaults are left out."""
-        fields = self.model_dump(
-            exclude={"stream", "stream_options", "safety_identifier", "user"}, exclude_defaults=True
-        )
+        fields = self.model_dump(exclude={"stream", "stream_options"}, exclude_defaults=True)
+        fields |= dict(self._guides)
         return sha256(json.dumps(fields, sort_keys=True).encode()).digest()
 
     def sampling(self, temperature: float = 1, repetition_penalty: float = 1) -> Sampling:

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from lwt_server.limits import MAX_CHOICES
-from lwt_server.schema.common import Count, GenerationBody, Several, Text, TopLogprobs, expecting
+from lwt_server.schema.common import GenerationBody
+from lwt_server.schema.fields import Count, Several, Text, TopLogprobs, expecting
 
 
 class CompletionBody(GenerationBody):
@@ -15,6 +16,7 @@ class CompletionBody(GenerationBody):
     ]
     input: Text = ""
     raw: bool = False
+    add_special_tokens: bool = Field(True, exclude=True)
     echo: bool = False
     logprobs: TopLogprobs | None = None
     suffix: Annotated[Literal[""], expecting("none, as this server cannot fill in")] = ""

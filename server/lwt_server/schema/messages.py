@@ -2,15 +2,21 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 from typing_extensions import TypedDict
 
-from lwt_server.schema.common import (
+from lwt_server.schema.common import GenerationBody
+from lwt_server.schema.constraints import Constraint, JsonSchema, PlainFormat
+from lwt_server.schema.fields import (
     Body,
     Count,
-    GenerationBody,
-    JsonSchema,
-    PlainFormat,
     Text,
     TopLogprobs,
     at_most,
@@ -39,9 +45,18 @@ def _have_content(messages: list[MessageParam]) -> list[MessageParam]:
     return messages
 
 
+def _have_no_attachments(messages: Any) -> Any:
+    """Ollama's are beside the content."""
+    for message in messages[:MAX_MESSAGES] if isinstance(messages, list) else ():
+        if isinstance(message, dict) and message.get("images"):
+            raise ValueError("a message has images")
+    return messages
+
+
 Messages = Annotated[
     list[MessageParam],
     Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+    BeforeValidator(_have_no_attachments),
     AfterValidator(_have_content),
 ]
 _MESSAGES = (
@@ -87,7 +102,10 @@ class TextOptions(Body):
 
 
 class ResponseBody(GenerationBody):
-    max_tokens: Annotated[Count, Field(ge=1)] = Field(256, validation_alias="max_output_tokens")
+    max_tokens: Annotated[Count, Field(ge=1)] = Field(
+        256,
+        validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens"),
+    )
     input: Annotated[Text | Messages, expecting(f"text, or {_MESSAGES}")]
     instructions: Text | None = None
     previous_response_id: Text | None = None
@@ -122,5 +140,6 @@ class ResponseBody(GenerationBody):
         return self.top_logprobs if is_wanted else None
 
     @property
-    def output_schema(self) -> dict[str, Any] | None:
-        return self.text.format.as_schema
+    def _formats(self) -> list[Constraint]:
+        schema = self.text.format.as_schema
+        return [] if schema is None else [Constraint("text", schema)]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from lwt_server.schema.common import Body, Salt, Text, expecting
+from lwt_server.schema.fields import Salt, StrictBody, Text, expecting
 
 SessionId = Annotated[
     str,
@@ -13,7 +13,7 @@ SessionId = Annotated[
 ]
 
 
-class ForkBody(Body):
+class ForkBody(StrictBody):
     id: SessionId | None = None
 
 

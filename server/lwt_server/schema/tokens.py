@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AliasChoices, Field
 
 from lwt_server.limits import MAX_PROMPT_TOKENS
-from lwt_server.schema.common import Body, Text
+from lwt_server.schema.fields import Body, Text
 
 
 class TokenizeBody(Body):

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import AliasChoices, Field
 
-from lwt_server.schema.common import Body, Text, expecting
+from lwt_server.schema.fields import StrictBody, Text, expecting
 
 
-class TraceBody(Body):
+class TraceBody(StrictBody):
     model: Text | None = None
     prompt: Annotated[
         Text | Annotated[list[int], Field(fail_fast=True)], expecting("text or a list of token ids")

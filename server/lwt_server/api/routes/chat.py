@@ -6,7 +6,8 @@ from fastapi import APIRouter, Request, Response
 
 from lwt_server.api.choices import Kind, ShownLogprobs, streamed_choices, whole_choices
 from lwt_server.api.events import Json
-from lwt_server.api.transport import IdempotencyKey, JsonRoute, begin, or_events
+from lwt_server.api.routing import JsonRoute
+from lwt_server.api.transport import IdempotencyKey, begin, or_events
 from lwt_server.generation.deltas import Delta
 from lwt_server.pipeline.pipeline import Pipeline
 from lwt_server.schema import replies
@@ -24,12 +25,13 @@ def router(pipeline: Pipeline) -> APIRouter:
         body: ChatBody, request: Request, idempotency_key: IdempotencyKey = None
     ) -> Response:
         reply = await begin(pipeline, request, body, idempotency_key)
+        scoring = body.logprobs
         begun: dict[int, ShownLogprobs] = {}
 
         def logprobs(delta: Delta) -> Json | None:
             if delta.index not in begun:
                 begun[delta.index] = ShownLogprobs(reply.model.vocabulary)
-            if not body.logprobs:
+            if not scoring:
                 return None
             return {"content": begun[delta.index].take(delta), "refusal": None}
 
@@ -54,6 +56,6 @@ def router(pipeline: Pipeline) -> APIRouter:
 
         if body.stream:
             return streamed_choices(reply, body.stream_options, _CHUNK, pieces)
-        return await whole_choices(reply, request, _WHOLE, whole)
+        return whole_choices(reply, request, _WHOLE, whole)
 
     return routes

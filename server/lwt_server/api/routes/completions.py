@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from lwt_server.api.choices import Kind, streamed_choices, whole_choices
 from lwt_server.api.events import Json
-from lwt_server.api.transport import IdempotencyKey, JsonRoute, begin, or_events
+from lwt_server.api.routing import JsonRoute
+from lwt_server.api.transport import IdempotencyKey, begin, or_events
 from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.pipeline.pipeline import Pipeline
 from lwt_server.schema import replies
@@ -34,7 +35,7 @@ def router(pipeline: Pipeline) -> APIRouter:
 
         if body.stream:
             return streamed_choices(reply, body.stream_options, _KIND, lambda d: [choice(d)])
-        return await whole_choices(reply, request, _KIND, choice)
+        return whole_choices(reply, request, _KIND, choice)
 
     return routes
 

@@ -8,9 +8,10 @@ from fastapi import APIRouter, Query, Request, Response
 
 from lwt_server.api.choices import ShownLogprobs, logprobs_in, page
 from lwt_server.api.events import Json, ResponseEvents, to_json
+from lwt_server.api.routing import JsonRoute
 from lwt_server.api.transport import (
     EventStream,
-    JsonRoute,
+    Later,
     Owner,
     begin,
     collect,
@@ -42,10 +43,12 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
             # The only response that this route looks up is the previous one.
             raise (previous_not_found() if error.code == "response_not_found" else error) from None
         begun = _begun(reply.id, reply.created, repeated_fields(body, reply.model))
-        if body.stream:
-            return _stream(reply, begun)
-        (delta,) = await collect(reply, request)
-        return await _whole(begun, delta, reply.usage, reply.model.vocabulary)
+
+        async def whole() -> Response:
+            (delta,) = await collect(reply, request)
+            return await _whole(begun, delta, reply.usage, reply.model.vocabulary)
+
+        return _stream(reply, begun) if body.stream else Later(whole)
 
     @routes.get("/{response_id}", responses={200: {"model": replies.Response}})
     async def get_response(

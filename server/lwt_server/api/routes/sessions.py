@@ -3,11 +3,12 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.routing import APIRoute
 
+from lwt_engine.shared.chain import TOKEN_BYTES
 from lwt_server.api.choices import page
 from lwt_server.api.events import Json
-from lwt_server.api.transport import JsonRoute, Owner, affinity_in, limited
+from lwt_server.api.routing import StrictRoute, read_body, transfer_of
+from lwt_server.api.transport import Owner, affinity_in
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.offload import offload
 from lwt_server.schema import replies
@@ -23,7 +24,7 @@ _FILE = {
 
 
 def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
-    routes = APIRouter(prefix="/v1/sessions", route_class=JsonRoute)
+    routes = APIRouter(prefix="/v1/sessions", route_class=StrictRoute)
 
     @routes.post("", response_model=replies.Session)
     async def create_session(owner: Owner, body: SessionBody | None = None) -> Json:
@@ -65,29 +66,28 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         return _describe(await sessions.fork(owner, session_id, fork_id, may_move=is_replica))
 
     @routes.get("/{session_id}/export", response_class=Response, responses={200: _FILE})
-    async def export_session(owner: Owner, session_id: str, state: bool = True) -> Response:
+    async def export_session(
+        owner: Owner, request: Request, session_id: str, state: bool = True
+    ) -> Response:
+        # Before it is built, or many at once would all be in memory.
+        session = await sessions.database.read(log.find, owner, session_id)
+        state_bytes = max(model.config.state_bytes for model in catalog.models.values())
+        transfer_of(request).hold(session.length * TOKEN_BYTES + (state_bytes if state else 0))
         export = await transfer.export_session(sessions, owner, session_id, with_state=state)
         data = await offload(export.encode, export.size)
         # Only an id that passed `SessionId` gets this far, so it is safe in a header.
         name = {"Content-Disposition": f'attachment; filename="{session_id}.safetensors"'}
         return Response(data, media_type="application/octet-stream", headers=name)
 
+    @routes.post("/import", response_model=replies.Session, openapi_extra={"requestBody": _FILE})
     async def import_session(
         owner: Owner, request: Request, id: SessionId | None = None, model: str | None = None
     ) -> Json:
         max_bytes = export_format.max_bytes(served.config for served in catalog.models.values())
-        data = await Request(request.scope, limited(request, max_bytes)).body()
+        data = await read_body(request, max_bytes)
         export = await offload(lambda: export_format.Export.decode(data), len(data))
         return _describe(await transfer.import_session(sessions, owner, id, model, export))
 
-    routes.add_api_route(
-        "/import",
-        import_session,
-        methods=["POST"],
-        response_model=replies.Session,
-        route_class_override=APIRoute,
-        openapi_extra={"requestBody": _FILE},
-    )
     return routes
 
 

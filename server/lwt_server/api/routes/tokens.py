@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Response
 
 from lwt_server.api.events import Json
-from lwt_server.api.transport import JsonRoute, json_reply
+from lwt_server.api.routing import JsonRoute
+from lwt_server.api.transport import json_reply
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.limits import MAX_PROMPT_TOKENS, check_window
 from lwt_server.offload import offload

@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from lwt_server.api.transport import JsonRoute, Owner, json_reply, unless_gone
+from lwt_server.api.routing import StrictRoute
+from lwt_server.api.transport import Owner, json_reply, unless_gone
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.offload import offload
@@ -12,7 +13,7 @@ from lwt_server.schema.trace import TraceBody
 
 
 def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
-    routes = APIRouter(route_class=JsonRoute)
+    routes = APIRouter(route_class=StrictRoute)
 
     @routes.post("/v1/trace", responses={200: {"model": replies.Trace}})
     async def trace(body: TraceBody, request: Request, owner: Owner) -> Response:
