@@ -17,6 +17,7 @@ from lwt_server.errors import ApiError, StartError, describe_exit
 from lwt_server.flags.values import trim_variables
 from lwt_server.importing import commands
 from lwt_server.options import DEFAULT_DATA_DIR, DataDir, DeviceChoice, Options
+from lwt_server.store import commands as store_commands
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -68,6 +69,13 @@ def chat(
 
 
 app.command("import")(commands.import_model)
+
+store = typer.Typer(no_args_is_help=True, help="List, hand over, delete or back up stored data.")
+store.command("owners")(_errors_in_a_line()(store_commands.list_owners))
+store.command("transfer")(_errors_in_a_line()(store_commands.transfer))
+store.command("delete")(_errors_in_a_line()(store_commands.delete))
+store.command("backup")(_errors_in_a_line()(store_commands.backup))
+app.add_typer(store, name="store")
 
 
 @app.command()

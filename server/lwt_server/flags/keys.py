@@ -113,19 +113,18 @@ def _stray_words(secrets: Sequence[str]) -> str | None:
 
 def _read_toml(path: str) -> dict[str, object]:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise BadParameter(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB.")
+        return tomllib.loads(text)
     except OSError as error:
         # Without the path, which is a key if this was mistaken for --api-key.
         raise BadParameter(f"The file cannot be read: {error.strerror}.") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise BadParameter(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB.")
-    try:
-        return tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadParameter(f"{path} is not UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         # Its message can quote the file.
-        place = re.findall(r"\(at (line \d+)", str(error)) or ["its end"]
+        place = re.findall(r"\(at (line \d+, column \d+)", str(error)) or ["its end"]
         fault = "repeats a name" if str(error).startswith("Cannot overwrite") else "is not TOML"
         raise BadParameter(f"{path} {fault}, at {place[-1]}. {_LINE_FORM}") from None
