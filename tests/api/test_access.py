@@ -109,7 +109,7 @@ def test_each_request_has_a_log_line_with_its_id_and_none_of_its_text(keyed):
     assert lines == [
         [("POST /v1/completions 200", " model=base prompt=6 cached=0 generated=2")],
         [("POST /v1/chat/completions 400", "")],
-        [("GET /v1/sessions/{session_id} 404", "")],
+        [("GET /v1/sessions/{session_id} 400", "")],
         [("GET - 401", "")],
     ]
     assert not re.search("secret|key-ann|forged", keyed.log)

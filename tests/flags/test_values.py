@@ -106,6 +106,7 @@ def test_quotes_and_comments_are_refused(refused, name):
         ("LWT_ALLOW_ORIGIN", "a.example", "such as https://"),
         ("LWT_ALLOW_ORIGIN", "https://a.example/chat", "no path"),
         ("LWT_ALLOW_ORIGIN", "https://a.example # not *", "a comment"),
+        *((name, "~no-such-user/a", "no home") for name in ("LWT_DATA_DIR", "LWT_API_KEYS_FILE")),
         ("LWT_SLOTS", "1,000", "whole number"),
         ("LWT_SLOTS", "1025", "from 1 to 1024"),
         ("LWT_THREADS", "0", "1 or more"),

@@ -59,13 +59,6 @@ class Gate:
                 return await error_response(refusal)(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def admits(self, scope: Scope) -> bool:
-        try:
-            self._admit(scope)
-        except ApiError:
-            return False
-        return True
-
     def _admit(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         if not self._owners:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from typer import BadParameter
 
 from lwt_server.errors import StartError
-from lwt_server.flags.values import stray_syntax
+from lwt_server.flags.values import expanded, stray_syntax
 
 KEYLESS_OWNER = ""
 KEYLESS_LABEL = "keyless"
@@ -111,9 +112,9 @@ def _stray_words(secrets: Sequence[str]) -> str | None:
     return "the word Bearer" if "Bearer" in secrets[:-1] else None
 
 
-def _read_toml(path: str) -> dict[str, object]:
+def _read_toml(path: str) -> dict[str, Any]:
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with expanded(Path(path)).open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
         if len(text) > _MAX_FILE_BYTES:
             raise BadParameter(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB.")

@@ -72,9 +72,16 @@ def seconds(text: str | float) -> float:
 
 def folder(text: str | Path) -> Path:
     """A slip would make a new folder, and the sessions would seem to be gone."""
-    if not _exists(Path(text)) and (cause := stray_syntax(str(text).split())):
+    if not _exists(expanded(Path(text))) and (cause := stray_syntax(str(text).split())):
         raise BadParameter(f"{str(text)!r} holds {cause}.")
     return Path(text)
+
+
+def expanded(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise BadParameter("The ~ at its start names no home folder.") from None
 
 
 def stray_syntax(words: Sequence[str]) -> str | None:
