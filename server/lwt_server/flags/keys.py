@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from typer import BadParameter
 
 from lwt_server.errors import StartError
-from lwt_server.flags.values import stray_syntax
+from lwt_server.flags.values import expanded, stray_syntax
 
 KEYLESS_OWNER = ""
 KEYLESS_LABEL = "keyless"
@@ -111,21 +112,20 @@ def _stray_words(secrets: Sequence[str]) -> str | None:
     return "the word Bearer" if "Bearer" in secrets[:-1] else None
 
 
-def _read_toml(path: str) -> dict[str, object]:
+def _read_toml(path: str) -> dict[str, Any]:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
+        with expanded(Path(path)).open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise BadParameter(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB.")
+        return tomllib.loads(text)
     except OSError as error:
         # Without the path, which is a key if this was mistaken for --api-key.
         raise BadParameter(f"The file cannot be read: {error.strerror}.") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise BadParameter(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB.")
-    try:
-        return tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadParameter(f"{path} is not UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         # Its message can quote the file.
-        place = re.findall(r"\(at (line \d+)", str(error)) or ["its end"]
+        place = re.findall(r"\(at (line \d+, column \d+)", str(error)) or ["its end"]
         fault = "repeats a name" if str(error).startswith("Cannot overwrite") else "is not TOML"
         raise BadParameter(f"{path} {fault}, at {place[-1]}. {_LINE_FORM}") from None
