@@ -117,13 +117,13 @@ def doctor(
     data_dir: DataDir = DEFAULT_DATA_DIR,
     device: DeviceChoice = "auto",
 ) -> None:
-    """Check this machine's GPU, its setup and the kernels, and time them."""
+    """Check this machine and its kernels, judge the model on English text, and time it."""
     from lwt_server.catalog.locate import locate
     from lwt_server.engine_link.process import engine_environment
 
     with _errors_in_a_line():
         folder = [locate(model, data_dir)[0].folder] if model else []
-    command = [sys.executable, "-P", "-m", "lwt_engine.doctor", "--device", device]
+    command = [sys.executable, "-P", "-m", "lwt_server.importing.doctor", "--device", device]
     status = subprocess.call([*command, *folder], env=engine_environment())
     if status < 0:
         raise SystemExit(f"FAULT: the check after the last line {describe_exit(status)}.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, MAX_SLOTS, Device, WeightFormat
+from lwt_engine.shared.settings import MAX_SLOTS, Device, WeightFormat
 from lwt_server.flags import values
 from lwt_server.flags.keys import Key, KeyFile, all_keys, check_plain_keys, read_key_file
 
@@ -119,8 +119,15 @@ class Options:
         True
     )
     pool_memory: Annotated[
-        int, _size_option("LWT_POOL_MEMORY", "Memory for running sequences.", DEFAULT_POOL_BYTES)
-    ] = DEFAULT_POOL_BYTES
+        int | None,
+        Option(
+            envvar="LWT_POOL_MEMORY",
+            parser=values.byte_size,
+            metavar="SIZE",
+            help="Memory for running sequences, and for attention's keys and values.",
+            show_default="2GiB, or what fits the model's window",
+        ),
+    ] = None
     cache_gpu: Annotated[
         int, _size_option("LWT_CACHE_GPU", "GPU memory for snapshots.", CACHE_GPU)
     ] = CACHE_GPU

@@ -6,7 +6,9 @@ That is a list of `path:fault`. A path that it names computes with the CPU kerne
 import os
 import sys
 
-if {"lwt_engine.process.worker", "lwt_engine.doctor"} & set(sys.orig_argv):
+ENGINE_PROCESSES = {"lwt_engine.process.worker", "lwt_engine.doctor", "lwt_server.importing.doctor"}
+
+if ENGINE_PROCESSES & set(sys.orig_argv):
     import signal
     from dataclasses import replace
 
