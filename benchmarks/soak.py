@@ -1,7 +1,10 @@
-"""Many clients on every route, with disconnects and bad requests. Fails on a 5xx or a leak."""
+"""Two owners on every route, with disconnects and bad requests. Fails on a 5xx or a leak."""
 
 import asyncio
+import contextlib
 import random
+import secrets
+import statistics
 import time
 from collections import Counter
 from typing import Annotated, Any
@@ -12,9 +15,10 @@ import typer
 
 from benchmarks.launch import RunningServer, running_server
 
-# From the end of the first third, when the caches have filled, to the end of the run.
-MAX_GROWTH = 1.05
-_REPORTS = 10
+# After the first third of the run, by when the caches have filled.
+MAX_GROWTH = 0.02
+# Of a minute each, by default. A period's size is the median of its samples.
+_PERIODS, _SAMPLES_PER_PERIOD = 30, 12
 _WORDS = ("what", "is", "the", "capital", "of", "France", "name", "three", "é", "😊", "\n", "42")
 _SCHEMA = {
     "type": "object",
@@ -106,33 +110,55 @@ class Client:
         return " ".join(self._random.choices(_WORDS, k=self._random.choice((3, 10, 100))))
 
 
-async def _soak(server: RunningServer, clients: int, seconds: float) -> list[str]:
-    outcomes, until = Counter[str](), time.monotonic() + seconds
+def _resident_mib(server: RunningServer) -> list[float]:
+    """Of the HTTP process, and then of all that it has started."""
     process, sizes = psutil.Process(server.process.pid), []
+    for member in process, *process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sizes.append(member.memory_info().rss / 2**20)
+    return sizes
+
+
+def growth(sizes: list[float]) -> float:
+    """From the period that ends the first third to the largest after it."""
+    settled, *later = sizes[len(sizes) // 3 - 1 :]
+    return max(later) / settled - 1
+
+
+async def _soak(server: RunningServer, keys: list[str], clients: int, seconds: float) -> list[str]:
+    outcomes, start, sizes = Counter[str](), time.monotonic(), []
 
     async def converse(seed: int) -> None:
-        # Below the server's five seconds, or it could close a connection as a request sets out.
-        limits = httpx.Limits(keepalive_expiry=1)
+        headers = {"Authorization": f"Bearer {keys[seed % len(keys)]}"}
         async with httpx.AsyncClient(
-            base_url=server.url, timeout=120, limits=limits, verify=False
+            base_url=server.url, headers=headers, timeout=120, verify=False
         ) as http:
-            await Client(http, seed, outcomes).run(until)
+            await Client(http, seed, outcomes).run(start + seconds)
 
     async with asyncio.TaskGroup() as tasks:
         for seed in range(clients):
             tasks.create_task(converse(seed))
-        for _ in range(_REPORTS):
-            await asyncio.sleep(seconds / _REPORTS)
-            each = [p.memory_info().rss >> 20 for p in (process, *process.children())]
-            sizes.append(sum(each))
-            print(f"resident MiB {each}, {dict(sorted(outcomes.items()))}", flush=True)
+        for period in range(_PERIODS):
+            samples = []
+            for sample in range(1, _SAMPLES_PER_PERIOD + 1):
+                due = start + seconds * (period + sample / _SAMPLES_PER_PERIOD) / _PERIODS
+                await asyncio.sleep(due - time.monotonic())
+                samples.append(sum(each := _resident_mib(server)))
+            sizes.append(statistics.median(samples))
+            print(
+                f"{time.monotonic() - start:4.0f} s: {sizes[-1]:.0f} MiB resident, now",
+                [round(size) for size in each],
+                dict(sorted(outcomes.items())),
+                flush=True,
+            )
     await asyncio.sleep(1)
     async with httpx.AsyncClient() as http:
         health = (await http.get(f"{server.url}/health")).json()
+    print(f"Growth after the first {seconds / 3:.0f} s: {growth(sizes):.2%}")
     checks = {
         "A request got a server error.": outcomes["server errors"],
         "A slot is still taken.": health["running"] or health["waiting"],
-        "Memory grew.": sizes[-1] > MAX_GROWTH * sizes[_REPORTS // 3],
+        f"Memory grew by more than {MAX_GROWTH:.0%}.": growth(sizes) > MAX_GROWTH,
         "The log has a traceback.": "Traceback" in server.log,
     }
     return [fault for fault, is_found in checks.items() if is_found]
@@ -140,10 +166,13 @@ async def _soak(server: RunningServer, clients: int, seconds: float) -> list[str
 
 def main(
     clients: Annotated[int, typer.Option(min=1)] = 200,
-    seconds: Annotated[float, typer.Option(min=1)] = 600,
+    seconds: Annotated[float, typer.Option(min=1)] = 1800,
 ) -> None:
-    with running_server("--cache-disk", "1GiB") as server:
-        if faults := asyncio.run(_soak(server, clients, seconds)):
+    keys = [secrets.token_hex(16) for _ in range(2)]
+    # Budgets that fill early on, so that eviction runs for most of the time.
+    budgets = "--cache-disk", "1GiB", "--response-disk", "4MB"
+    with running_server(*budgets, LWT_API_KEYS=" ".join(keys)) as server:
+        if faults := asyncio.run(_soak(server, keys, clients, seconds)):
             raise SystemExit("\n".join(faults))
     print("No server error, no slot left taken, and memory within its limit.")
 

@@ -22,7 +22,7 @@ _M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 128 << 10
 
 
 def fix_malloc_threshold() -> None:
-    """glibc raises it as large blocks are freed, and then keeps their like in its heaps for good."""
+    """glibc raises it as large blocks are freed, and then never gives their like back."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 

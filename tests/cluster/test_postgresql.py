@@ -10,10 +10,29 @@ import pytest
 from benchmarks.postgres import PASSWORD, free_port
 from lwt_server.store import log
 from lwt_server.store.database import Database
-from tests.helpers.sessions import assert_continues, cached, create, log_of, refusal, serving
+from tests.helpers.sessions import (
+    assert_continues,
+    cached,
+    checked,
+    create,
+    log_of,
+    refusal,
+    serving,
+)
 from tests.helpers.support import complete, eventually, failed_start
+from tests.sessions.test_changed_models import *  # noqa: F403
+from tests.sessions.test_stored_responses import *  # noqa: F403
+from tests.store.test_migrations import *  # noqa: F403
 from tests.store.test_store import *  # noqa: F403
 from tests.store.test_store import empty
+
+# It reads the files of SQLite.
+del test_a_chain_survives_a_restart_and_what_is_not_stored_leaves_no_trace  # noqa: F821
+
+
+@pytest.fixture(scope="module")
+def new_store_url(postgres):
+    return postgres.new_database
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +49,8 @@ def test_a_database_that_does_not_answer_is_a_503(alone, postgres, base_folder):
     for process in processes:
         process.suspend()
     try:
-        assert httpx.get(f"{alone.base_url}/health", timeout=4).status_code == 200
+        health = checked(httpx.get(f"{alone.base_url}/health", timeout=4))
+        assert (health["status"], health["store"]) == ("degraded", "unavailable")
         complete(alone, prompt="a", max_tokens=1)
         response = alone.post("/v1/completions", json={"session": session, "prompt": "a"})
     finally:

@@ -28,6 +28,10 @@ def serving(data_dir, *arguments):
         yield client
 
 
+def store_flags(url):
+    return ("--store", url) if url else ()
+
+
 def sql(data_dir, statement):
     with closing(sqlite3.connect(data_dir / FILE_NAME)) as connection, connection:
         return connection.execute(statement).fetchall()

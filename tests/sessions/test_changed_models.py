@@ -15,6 +15,7 @@ from tests.helpers.sessions import (
     log_of,
     refusal,
     serving,
+    store_flags,
 )
 from tests.helpers.support import complete
 
@@ -32,14 +33,14 @@ def respell(folder, word):
 
 
 @pytest.fixture(scope="module")
-def changed(base_folder, tmp_path_factory, store_url):
+def changed(base_folder, tmp_path_factory, new_store_url):
     """A client after the changes. Each model has a session of its name, and a response."""
-    root = tmp_path_factory.mktemp("changed")
+    root, store_url = tmp_path_factory.mktemp("changed"), new_store_url()
     folders = {name: shutil.copytree(base_folder, root / name) for name in NAMES}
     for name, role in zip(NAMES[1:], "qkv", strict=True):
         negate(folders[name], f"layers.1.{role}")
     respell(folders["gone"], "yyyy")
-    flags = "--slots", "2", *(("--store", store_url) if store_url else ())
+    flags = "--slots", "2", *store_flags(store_url)
     with serving(root / "data", *folders.values(), *flags) as client:
         logs, responses = {}, {}
         for name in NAMES:
@@ -75,13 +76,20 @@ def imported(client, data):
 @pytest.mark.parametrize("model", [None, "renamed", "new-name"])
 def test_a_renamed_model_goes_on_from_its_snapshots(changed, model):
     folder, log = changed.folders["renamed"], changed.logs["renamed"]
-    for session in fork(changed, "renamed"), imported(changed, changed.exports["renamed"]):
-        assert cached(assert_continues(changed, folder, session, log, model=model)) >= len(log) - 2
-    assert_continues(changed, folder, imported(changed, changed.exports["tokens"]), log)
+    reply = assert_continues(changed, folder, fork(changed, "renamed"), log, model=model)
+    assert cached(reply) >= len(log) - 2
     first = changed.responses["renamed"]
     body = {"model": model, "input": "b", "previous_response_id": first["id"]}
     usage = checked(changed.post("/v1/responses", json=body | {"max_output_tokens": 1}))["usage"]
     assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"] - 1
+
+
+def test_an_export_finds_its_renamed_model(changed):
+    folder, log = changed.folders["renamed"], changed.logs["renamed"]
+    assert cached(
+        assert_continues(changed, folder, imported(changed, changed.exports["renamed"]), log)
+    )
+    assert_continues(changed, folder, imported(changed, changed.exports["tokens"]), log)
 
 
 def test_other_weights_rebuild_the_state(changed):

@@ -21,7 +21,7 @@ from tests.helpers.sessions import (
     log_of,
     refusal,
 )
-from tests.helpers.support import EOS, complete, encode, stream, text_of
+from tests.helpers.support import EOS, complete, encode, scripted, stream, text_of
 
 ENDLESS = {"prompt": "a", "max_tokens": 250_000, "ignore_eos": True}
 WORD = 300
@@ -103,6 +103,33 @@ def test_the_log_holds_what_the_client_saw(client, base_folder, fields, shown):
     log, words = log_of(client, session), shown.count(" aabr")
     assert log == [5, 6, *[WORD] * words, *encode(base_folder, shown[5 * words :])]
     assert_continues(client, base_folder, session, log)
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+@pytest.mark.parametrize("cuts", [[1, 4], [3, 2], [1, 1, 1, 1, 1], [2, 0, 3]])
+def test_a_character_that_a_turn_cuts_opens_the_next(client, base_folder, cuts, is_imported):
+    tokens, session, texts = encode(base_folder, "😊!"), create(client), []
+    complete(client, session=session, prompt="a", max_tokens=0)
+    for count in cuts:
+        says, tokens = scripted(tokens[:count]), tokens[count:]
+        texts.append(text_of(client, session=session, prompt="", max_tokens=count, **says))
+        if is_imported:
+            data = export(client, session, state=False)
+            session = checked(client.post("/v1/sessions/import", content=data))["id"]
+    assert "".join(texts) == "😊!"
+    assert checked(client.get(f"/v1/sessions/{session}/text"))["text"] == "a😊!"
+
+
+def test_an_echo_or_a_stop_string_may_follow_a_cut_character(client, base_folder):
+    *opening, last, mark = encode(base_folder, "😊!")
+    complete(client, session=(session := create(client)), prompt=opening, max_tokens=0)
+    read = {"echo": True, "max_tokens": 0}
+    assert text_of(client, session=fork(client, session), prompt=[last, mark], **read) == "😊!"
+    assert text_of(client, session=fork(client, session), prompt="b", **read) == "b"
+    assert (
+        text_of(client, session=session, prompt="", stop="br", **scripted([last, WORD])) == "😊 aa"
+    )
+    assert checked(client.get(f"/v1/sessions/{session}/text"))["text"] == "😊 aa"
 
 
 def test_instructions_follow_one_another(client, instruct_folder):

@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 from lwt_server.store import shares, tables
 from lwt_server.store.database import Database
 from tests.helpers.families import TEMPLATES, write_mamba
-from tests.helpers.sessions import checked, refusal, serving, snapshot_bytes
+from tests.helpers.sessions import checked, refusal, serving, snapshot_bytes, store_flags
 from tests.helpers.support import eventually
 
 BUDGET = 150_000
@@ -16,12 +16,12 @@ MODELS = "instruct", "chatml", "mistral"
 
 
 @pytest.fixture(scope="module")
-def budgeted(instruct_folder, tmp_path_factory, store_url):
+def budgeted(instruct_folder, tmp_path_factory, new_store_url):
     """A client of a server with two keys. It stores no snapshot, and has memory for a few."""
-    root = tmp_path_factory.mktemp("budgeted")
+    root, store_url = tmp_path_factory.mktemp("budgeted"), new_store_url()
     folders = instruct_folder, *(write_mamba(root / name, *TEMPLATES[name]) for name in MODELS[1:])
     flags = [f"--response-disk={BUDGET}", "--cache-memory=3MB", "--cache-disk=0", "--slots=2"]
-    flags += ["--api-key=key-a", "--api-key=key-b", *(("--store", store_url) if store_url else ())]
+    flags += ["--api-key=key-a", "--api-key=key-b", *store_flags(store_url)]
     with serving(root / "data", *folders, *flags) as client:
         client.database = Database(root / "data", store_url)
         yield client

@@ -16,7 +16,15 @@ from lwt_server.errors import StartError
 from lwt_server.store import shares, tables
 from lwt_server.store.database import Database, open_dialect
 from lwt_server.store.sqlite import FILE_NAME
-from tests.helpers.sessions import VERSION_1, assert_continues, cached, checked, log_of, serving
+from tests.helpers.sessions import (
+    VERSION_1,
+    assert_continues,
+    cached,
+    checked,
+    log_of,
+    serving,
+    store_flags,
+)
 
 WRITTEN = VERSION_1 / "two-owners"
 KEY = "fixture-key"
@@ -56,12 +64,6 @@ class Store(NamedTuple):
 
 
 @pytest.fixture
-def new_store_url():
-    """SQLite. The cluster's tests give a new database in PostgreSQL at each call."""
-    return lambda: None
-
-
-@pytest.fixture
 def new_store(tmp_path_factory, new_store_url):
     return lambda: Store(tmp_path_factory.mktemp("store"), new_store_url())
 
@@ -87,7 +89,7 @@ def test_all_that_was_stored_opens_whole_and_goes_on(old_store, key):
     store = old_store()
     name = "postgresql.json" if store.url else "sqlite.json"
     before = json.loads((WRITTEN / name).read_text())[key]
-    flags = [*(("--store", store.url) if store.url else ()), *(("--api-key", key) if key else ())]
+    flags = [*store_flags(store.url), *(("--api-key", key) if key else ())]
     models = VERSION_1 / "micro", VERSION_1 / "chatml"
     with serving(store.folder, *models, "--slots", "2", *flags) as client:
         client.headers.update({"Authorization": f"Bearer {key}"} if key else {})

@@ -1,6 +1,7 @@
 """The one way from a request's body to a running reply: admit it, plan it, and run the plan."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 
 from lwt_server.catalog.catalog import ServedModel
@@ -13,6 +14,7 @@ from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan,
 from lwt_server.pipeline.responses import response_plan
 from lwt_server.schema.completions import CompletionBody
 from lwt_server.schema.messages import ChatBody, ResponseBody
+from lwt_server.sessions.characters import with_open_character
 from lwt_server.sessions.claims import Claim
 from lwt_server.sessions.resume import Resumer
 from lwt_server.sessions.sessions import Sessions
@@ -64,7 +66,9 @@ class Pipeline:
             if stored:
                 return Replay(stored, model)
             job = await _job_of(caller, body, model, is_first=not session.length)
-            turn = await self._run(caller, turn_plan(body, job, session, claim))
+            plan = turn_plan(body, job, session, claim)
+            job = await with_open_character(plan.job, session, self._sessions.database)
+            turn = await self._run(caller, replace(plan, job=job))
             return turn
         finally:
             if turn is None:

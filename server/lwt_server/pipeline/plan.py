@@ -68,7 +68,7 @@ async def off_the_loop(
     model: ServedModel,
     history_bytes: int = 0,
 ) -> Result:
-    """For making a job. Even a short schema can take long to compile, and a chat to render."""
-    items = caller.body_bytes + history_bytes + (0 if body.output_schema is None else 1 << 16)
+    """For making a job. Even a short chat can take long to render."""
+    items = caller.body_bytes + history_bytes
     is_rendered = model.chat_template is not None and not isinstance(body, CompletionBody)
     return await offload(work, items, may_wait=is_rendered)

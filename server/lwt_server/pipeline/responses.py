@@ -186,4 +186,4 @@ def _same_instructions(previous: StoredResponse, body: ResponseBody) -> bool:
 
 
 def _job(tokens: list[int], body: ResponseBody, model: ServedModel) -> Job:
-    return job_of(body, model, [instructed(tokens, body, model)], body.alternatives, "text")
+    return job_of(body, model, [instructed(tokens, body, model)], body.alternatives)

@@ -5,20 +5,12 @@ import zlib
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    CTE,
-    ColumnElement,
-    Connection,
-    Row,
-    bindparam,
-    exists,
-    literal,
-    select,
-)
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, select
 
 from lwt_engine.shared import chain
 from lwt_server.errors import ApiError
 from lwt_server.store import shares
+from lwt_server.store.ancestry import ancestry, climb, head_is_needed, leads_only_to_child
 from lwt_server.store.records import (
     RESPONSE_LIFETIME,
     Kind,
@@ -35,6 +27,23 @@ _IDENTITY = {"key", "owner", "kind", "id"}
 _FIND = select(sessions).filter_by(
     owner=bindparam("owner"), kind=bindparam("kind"), id=bindparam("id")
 )
+
+
+def _turns_from_start() -> Select[int, bytes]:
+    ancestors = ancestry()
+    ancestors = climb(ancestors, ancestors.c.start > bindparam("start"), ~ancestors.c.restarts)
+    query = select(turns.c.start, turns.c.tokens).join(ancestors, ancestors.c.key == turns.c.key)
+    return query.order_by(turns.c.number)
+
+
+def _leads_only_to_head() -> ColumnElement[bool]:
+    ancestors = ancestry()
+    return turns.c.key.in_(select(climb(ancestors, leads_only_to_child(ancestors)).c.key))
+
+
+_TURNS_FROM_START, _HEAD_IS_NEEDED = _turns_from_start(), select(head_is_needed())
+_OWN_TURNS_SIZE = shares.TURNS_SIZE.where(_leads_only_to_head())
+_DELETE_OWN_TURNS = turns.delete().where(_leads_only_to_head())
 
 
 class NotLoggedError(Exception):
@@ -106,10 +115,7 @@ def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
     """The log from its token `start` on, packed. Earlier turns are not visited."""
     if session.head and not has_turn(connection, session.head):
         raise not_found(session.kind)
-    ancestors = ancestry(session.head)
-    ancestors = climb(ancestors, ancestors.c.start > start, ~ancestors.c.restarts)
-    query = select(turns.c.start, turns.c.tokens).join(ancestors, ancestors.c.key == turns.c.key)
-    rows = connection.execute(query.order_by(turns.c.number)).all()
+    rows = connection.execute(_TURNS_FROM_START, {"head": session.head, "start": start}).all()
     if rows and rows[0].start > start:
         raise NotLoggedError
     return b"".join(row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
@@ -120,12 +126,10 @@ def delete(connection: Connection, session: Session) -> None:
     is_response = session.kind == "response"
     freed = shares.response_size(connection, session) if is_response else 0
     connection.execute(sessions.delete().filter_by(key=session.key))
-    head = literal(session.head)
-    if session.head and not connection.scalar(select(_is_needed(head, literal("")))):
-        ancestors = ancestry(session.head)
-        own = turns.c.key.in_(select(climb(ancestors, leads_only_to_child(ancestors)).c.key))
-        freed += shares.turns_size(connection, own) if is_response else 0
-        connection.execute(turns.delete().where(own))
+    head = {"head": session.head}
+    if session.head and not connection.scalar(_HEAD_IS_NEEDED, head):
+        freed += connection.execute(_OWN_TURNS_SIZE, head).scalar_one() if is_response else 0
+        connection.execute(_DELETE_OWN_TURNS, head)
     if freed:
         shares.charge(connection, session.owner, -freed)
 
@@ -142,29 +146,6 @@ def find_reply(connection: Connection, session: Session, key: str) -> StoredRepl
 def add_reply(connection: Connection, session: Session, key: str, reply: StoredReply) -> None:
     row = {"session": session.key, "idempotency_key": key, "reply": msgspec.msgpack.encode(reply)}
     connection.execute(replies.insert(), row)
-
-
-def ancestry(turn: str | None) -> CTE:
-    """Just `turn`, for `climb` to go on from."""
-    first = select(turns.c.key, turns.c.parent, turns.c.start, turns.c.restarts)
-    return first.filter_by(key=turn).cte(recursive=True)
-
-
-def climb(ancestors: CTE, *conditions: ColumnElement[bool]) -> CTE:
-    """Add the parent of each turn on the way that meets the conditions."""
-    parent = turns.alias()
-    step = select(parent.c.key, parent.c.parent, parent.c.start, parent.c.restarts)
-    return ancestors.union_all(step.where(parent.c.key == ancestors.c.parent, *conditions))
-
-
-def leads_only_to_child(ancestors: CTE) -> ColumnElement[bool]:
-    return ~_is_needed(ancestors.c.parent, ancestors.c.key)
-
-
-def _is_needed(turn: ColumnElement[Any], except_child: ColumnElement[Any]) -> ColumnElement[bool]:
-    child = turns.alias()
-    has_other_child = exists().where(child.c.parent == turn, child.c.key != except_child)
-    return has_other_child | exists().where(sessions.c.head == turn)
 
 
 def _columns(session: Session) -> dict[str, Any]:

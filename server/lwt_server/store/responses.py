@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Column, Connection, select
 
 from lwt_server.store import log, shares
+from lwt_server.store.ancestry import ancestry, climb
 from lwt_server.store.records import Session, StoredReply, now
 from lwt_server.store.tables import sessions, turns
 
@@ -13,6 +14,7 @@ REPLY_KEY = ""
 """Of a response's one stored reply."""
 # Deleting holds up other writers, so each transaction stops after this long.
 _DELETING_SECONDS = 0.05
+_IN_HISTORY = turns.c.key.in_(select(climb(ancestry()).c.key))
 
 
 class Found(NamedTuple):
@@ -72,9 +74,8 @@ def evict(connection: Connection, budget: int) -> list[Session]:
 
 
 def _of_each_turn(connection: Connection, response: Session, column: Column[bytes]) -> list[bytes]:
-    ancestors = log.climb(log.ancestry(response.head))
-    query = select(column).join(ancestors, ancestors.c.key == turns.c.key)
-    if not (values := connection.scalars(query.order_by(turns.c.number)).all()):
+    query = select(column).where(_IN_HISTORY).order_by(turns.c.number)
+    if not (values := connection.scalars(query, {"head": response.head}).all()):
         raise log.not_found("response")
     # A turn of format 1 has no messages if its response had been deleted; the next holds them.
     return [value for value in values if value is not None]

@@ -6,7 +6,7 @@ each is sure of an equal share.
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import Connection, func, select
 
 from lwt_server.store.records import Session
 from lwt_server.store.tables import replies, response_shares, sessions, snapshot_shares, turns
@@ -18,6 +18,7 @@ _RESPONSE_SIZE = func.length(replies.c.reply) + func.length(sessions.c.resume) +
 _TURN_SIZE = (
     func.length(turns.c.tokens) + func.coalesce(func.length(turns.c.messages), 0) + TURN_OVERHEAD
 )
+TURNS_SIZE = select(func.coalesce(func.sum(_TURN_SIZE), 0))
 _IS_RESPONSE = sessions.c.kind == "response"
 
 
@@ -27,12 +28,8 @@ def response_size(connection: Connection, response: Session) -> int:
     return connection.scalar(query.where(sessions.c.key == response.key)) or 0
 
 
-def turns_size(connection: Connection, which: ColumnElement[bool]) -> int:
-    return int(connection.scalar(select(func.sum(_TURN_SIZE)).where(which)) or 0)
-
-
 def charge_for(connection: Connection, response: Session) -> None:
-    own_turn = turns_size(connection, turns.c.key == response.head)
+    own_turn = connection.execute(TURNS_SIZE.where(turns.c.key == response.head)).scalar_one()
     charge(connection, response.owner, response_size(connection, response) + own_turn)
 
 

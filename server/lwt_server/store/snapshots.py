@@ -2,21 +2,35 @@
 
 import time
 import zlib
+from collections.abc import Callable
 
 import msgspec
-from sqlalchemy import CTE, ColumnElement, Connection, exists, func, select
+from sqlalchemy import CTE, ColumnElement, Connection, bindparam, exists, func, select
 
 from lwt_server.store import log, shares
+from lwt_server.store.ancestry import ancestry, climb, leads_only_to_child
 from lwt_server.store.records import Session, Snapshot, SnapshotRef
 from lwt_server.store.tables import snapshot_shares, snapshots
 
 
+def _is_nearest(may_pass: Callable[[CTE], ColumnElement[bool]]) -> ColumnElement[bool]:
+    """Whether a snapshot is the first on the way up from the head."""
+    ancestors, other = ancestry(), snapshots.alias()
+    has_none = ~exists().where(other.c.turn == ancestors.c.key)
+    return snapshots.c.turn.in_(select(climb(ancestors, has_none, may_pass(ancestors)).c.key))
+
+
+_LATEST = select(snapshots).where(
+    _is_nearest(lambda ancestors: ~ancestors.c.restarts),
+    snapshots.c.weights == bindparam("weights"),
+)
+_DELETE_SUPERSEDED = snapshots.delete().where(_is_nearest(leads_only_to_child))
+
+
 def latest(connection: Connection, session: Session, fingerprint: str) -> Snapshot | None:
     """The session's last one, if it is whole and was made by these weights."""
-    ancestors = log.ancestry(session.head)
-    keys = select(log.climb(ancestors, _has_none(ancestors), ~ancestors.c.restarts).c.key)
-    query = select(snapshots).where(snapshots.c.turn.in_(keys), snapshots.c.weights == fingerprint)
-    if (row := connection.execute(query).first()) is None:
+    row = connection.execute(_LATEST, {"head": session.head, "weights": fingerprint}).first()
+    if row is None:
         return None
     snapshot = Snapshot(SnapshotRef(row.length, row.name), row.weights, row.state)
     return (
@@ -29,11 +43,7 @@ def put(connection: Connection, owner: str, turn: str, snapshot: Snapshot, budge
     size = len(snapshot.state)
     if size > budget or not log.has_turn(connection, turn):
         return
-    ancestors = log.ancestry(turn)
-    superseded = select(
-        log.climb(ancestors, _has_none(ancestors), log.leads_only_to_child(ancestors)).c.key
-    )
-    connection.execute(snapshots.delete().where(snapshots.c.turn.in_(superseded)))
+    connection.execute(_DELETE_SUPERSEDED, {"head": turn})
     while total_bytes(connection) + size > budget:
         if not _evict(connection, incoming={owner: size}):
             return
@@ -60,11 +70,6 @@ def _evict(connection: Connection, incoming: dict[str, int]) -> bool:
     if turn := shares.snapshot_to_evict(connection, incoming):
         connection.execute(snapshots.delete().filter_by(turn=turn))
     return turn is not None
-
-
-def _has_none(ancestors: CTE) -> ColumnElement[bool]:
-    other = snapshots.alias()
-    return ~exists().where(other.c.turn == ancestors.c.key)
 
 
 def _checksum(snapshot: Snapshot) -> int:
