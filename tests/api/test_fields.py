@@ -143,17 +143,17 @@ def test_a_special_token_stops_a_reply_and_stays_out_of_its_session(client, base
 @pytest.mark.parametrize("route", ROUTES)
 def test_end_users_share_no_snapshots(client, route):
     def is_cached(**fields):
-        """At most, since a cluster spreads requests."""
         body = ROUTES[route] | fields | {"max_tokens": 1}
         usage = checked(client.post(route, json=body))["usage"]
         details = usage.get("prompt_tokens_details") or usage["input_tokens_details"]
-        return details["cached_tokens"] > 0
+        return details["cached_tokens"] > len(text) // 2
 
     text, name = uuid.uuid4().hex * 2, uuid.uuid4().hex
     secret = {"prompt": text} if route == "/v1/completions" else {"input": text}
     secret["messages"] = [{"role": "user", "content": text}]
     for own in {"user": name}, {"user": 7}, {"user": {"id": name * 99}}, {"cache_salt": name}, {}:
         assert not is_cached(**secret, **own)
+        # A cluster spreads requests.
         assert any(is_cached(**secret, **own) for _ in range(9))
     assert not is_cached(**secret, user=name, safety_identifier="other")
     assert any(is_cached(**secret, user="new", cache_salt=name) for _ in range(30))

@@ -7,6 +7,7 @@ import select
 import socket
 import threading
 import tracemalloc
+import weakref
 from collections import Counter
 from unittest.mock import AsyncMock, Mock
 
@@ -21,7 +22,8 @@ from lwt_server import limits
 from lwt_server.api import in_flight
 from lwt_server.api.error_handlers import install_handlers
 from lwt_server.api.routing import JsonRoute
-from lwt_server.api.transport import Later
+from lwt_server.api.transport import Later, unless_gone
+from lwt_server.errors import ApiError
 from lwt_server.offload import current_owner, offload
 from lwt_server.options import Options
 from lwt_server.schema.completions import CompletionBody
@@ -180,6 +182,28 @@ def test_nothing_of_a_body_is_held_while_its_request_runs(http):
         assert int(http.post("/run", content=body).text) < MIB // 2
     finally:
         tracemalloc.stop()
+        gc.enable()
+
+
+def test_work_that_a_client_left_is_freed_without_the_collector():
+    replies = weakref.WeakSet()
+
+    async def relay():
+        replies.add(_reply := threading.Event())
+        async with asyncio.timeout(60) as _deadline:
+            await asyncio.Future()
+
+    async def leave():
+        with pytest.raises(ApiError, match="closed"):
+            await unless_gone(AsyncMock(), relay())
+        assert replies
+        await asyncio.sleep(0.01)
+        assert not replies
+
+    gc.disable()
+    try:
+        asyncio.run(leave())
+    finally:
         gc.enable()
 
 

@@ -1,5 +1,6 @@
 """Two replicas with a key: routing, ports, failures and stopping."""
 
+import asyncio
 import ipaddress
 import json
 import os
@@ -7,9 +8,10 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
@@ -19,6 +21,8 @@ from starlette.responses import PlainTextResponse
 
 from benchmarks.launch import LWT, replica_processes, running_server
 from benchmarks.postgres import PASSWORD, free_port
+from lwt_server.cluster.front import _hand_over
+from lwt_server.cluster.replica import Replica
 from lwt_server.options import Options
 from lwt_server.serve import Server
 from tests.helpers.sessions import (
@@ -290,3 +294,28 @@ def test_a_replica_that_cannot_start_says_why(base_folder, flags, cause):
         base_folder, "--port", "0", "--replicas", "64" if "gpu" in flags else "1", *flags
     )
     assert cause in message.splitlines()[-1]
+
+
+@pytest.mark.parametrize("is_same_replica", [True, False])
+def test_a_large_body_is_no_argument_of_the_long_call(is_same_replica):
+    """Unless the router picks another replica than the one that has it."""
+    body, given, relayed = bytes(100_000), [], []
+
+    async def app(scope, receive, send):
+        await send({"body": (await receive())["body"]})
+
+    def replica():
+        return Mock(_service=Mock(app=app), _requests=set(), _deposits={})
+
+    def answer(scope, parcel):
+        given.append(type(parcel))
+        batches = Replica.answer(second, scope, parcel)
+        return Mock(__aiter__=lambda self: self, __anext__=lambda _: anext(batches))
+
+    first, handle = replica(), Mock()
+    second = first if is_same_replica else replica()
+    handle.deposit.remote = partial(Replica.deposit, first)
+    handle.options().answer.remote = answer
+    asyncio.run(_hand_over(handle, {}, body, Mock(send=AsyncMock(side_effect=relayed.extend))))
+    assert (given, relayed) == ([str] if is_same_replica else [str, bytes], [{"body": body}])
+    assert not second._deposits

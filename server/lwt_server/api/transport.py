@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
@@ -104,7 +105,7 @@ async def collect(reply: Reply, request: Request) -> list[Delta]:
 
 async def unless_gone(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
     """Wait for it, or cancel it if the client leaves first."""
-    task = asyncio.create_task(work)
+    task = asyncio.create_task(_leaving_no_locals(work))
     # The body has been read, so the next message can only be the disconnect.
     gone = asyncio.ensure_future(request.receive())
     try:
@@ -117,3 +118,12 @@ async def unless_gone(request: Request, work: Coroutine[Any, Any, Result]) -> Re
         gone.cancel()
         # Its error's traceback holds this frame, and the cycle would keep the body.
         del task
+
+
+async def _leaving_no_locals(work: Coroutine[Any, Any, Result]) -> Result:
+    """A task keeps its error, and so the bytes in its frames. A timeout there makes it a cycle."""
+    try:
+        return await work
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
