@@ -146,6 +146,7 @@ COSTLY = {
     "1,024 entries in one anyOf": {"anyOf": [{"required": [f"p{i}"]} for i in range(2000)]},
     "1,024 for minItems": {"$ref": "#/title", "title": {"minItems": 1e5}},
     "multipleOf": {"allOf": [{"multipleOf": 997}, {"multipleOf": 9.91}]},
+    "100,000 as the common multiple": {"multipleOf": 86_400_000},
     "8,192 characters in one string": {"enum": ["a" * 9000]},
     "32,768 characters of patterns": {"pattern": r"\p{L}" * 7000},
 }

@@ -169,6 +169,19 @@ def test_json_is_enforced(families, name):
     assert json.loads(choice["message"]["content"]) in ("a Hi", "é")
 
 
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_start|>b"])
+def test_a_special_token_that_ends_no_turn_can_be_a_stop(families, catalog, stop):
+    script = catalog.find("chatml").vocabulary.encode("a<|im_start|>bc", special_tokens=True)
+    fields = scripted(script) | {"model": "chatml", "prompt": "a", "max_tokens": 4}
+    assert (text_of(families, **fields), text_of(families, stop=stop, **fields)) == ("abc", "a")
+
+
+def test_a_completion_can_leave_bos_out(families):
+    fields = {"model": "untemplated", "prompt": "a", "max_tokens": 0}
+    plain, bare = (complete(families, add_special_tokens=add, **fields) for add in (True, False))
+    assert bare["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"] - 1
+
+
 def test_without_a_template_messages_are_alpaca_after_bos(catalog):
     model = catalog.find("untemplated")
     text = model.vocabulary.spell(encode_messages(conversation_of("aba"), model, True))

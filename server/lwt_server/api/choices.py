@@ -12,6 +12,7 @@ from lwt_server.generation.deltas import Delta, ScoredToken
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
 from lwt_server.schema.common import StreamOptions
+from lwt_server.sessions.models import TokenTexts
 from lwt_server.text.vocabulary import Vocabulary
 
 
@@ -75,7 +76,7 @@ def page(data: list[Json], limit: int) -> Json:
 class ShownLogprobs:
     """One choice's logprobs. A token's come with its text, so EOS and stop strings have none."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary | TokenTexts) -> None:
         self._vocabulary, self._characters = vocabulary, 0
         self._held: list[ScoredToken] = []
 

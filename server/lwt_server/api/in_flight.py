@@ -112,7 +112,7 @@ class Transfer:
             return await self._send(message)
         refusal = error_response(_no_room())
         kept = [field for field in message["headers"] if not field[0].startswith(b"content-")]
-        await self._send(message | {"status": 429, "headers": kept + refusal.raw_headers})
+        await self._send({**message, "status": 429, "headers": kept + refusal.raw_headers})
         await self._send({"type": "http.response.body", "body": refusal.body})
         raise ClientDisconnect
 

@@ -23,6 +23,7 @@ from lwt_server.cluster.affinity import affinity_of
 from lwt_server.cluster.status import MERGERS, Answer, health_of_none
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_BODY_BYTES
+from lwt_server.service import fix_malloc_threshold
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ _LOST = RayError, RayServeException, TimeoutError
 
 class Front:
     def __init__(self, access: Access, replicas: DeploymentHandle | None = None) -> None:
+        fix_malloc_threshold()
         self._gate, self.replicas = Gate(_discard, access), replicas
         """None while they start."""
         self._without_replica = guarded(self._refuse, access)
@@ -78,7 +80,7 @@ class Front:
     async def _pass_on(self, replicas: DeploymentHandle, request: Request, relay: "_Relay") -> None:
         state: dict[str, Any] = {}
         scope = {key: request.scope[key] for key in _PASSED_ON} | {"state": state}
-        method, path = scope["method"], scope["path"]
+        method, path = request.method, request.scope["path"]
         # Replicas do the refusing, so that every request is logged and counted in one way.
         body, is_whole = b"", False
         if relay.is_admitted:

@@ -62,10 +62,11 @@ def _check_cost(schema: dict[str, Any]) -> None:
             case "minItems" | "minProperties", int() | float():
                 _check(value, limits.MAX_REQUIRED_ITEMS, f"for {key}")
             case "multipleOf", int() | float() if value > 0:
-                # The compiler has a state for each remainder.
-                digits = f"{Decimal(str(value)):f}".replace(".", "").strip("0")
+                digits = f"{Decimal(str(value)).normalize():f}".replace(".", "")
                 modulus = math.lcm(modulus, int(digits))
-                _check(modulus, limits.MAX_MODULUS, "as the common multiple of multipleOf's digits")
+                # The compiler has a state for each remainder, but for powers of ten.
+                if str(modulus).rstrip("0") != "1":
+                    _check(modulus, limits.MAX_MODULUS, "as the common multiple of multipleOf")
             case _, str() if key not in _NOTES:
                 _check(len(value), limits.MAX_LITERAL_CHARACTERS, "characters in one string")
         _check(len(key), limits.MAX_LITERAL_CHARACTERS, "characters in one name")

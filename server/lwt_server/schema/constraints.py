@@ -33,8 +33,8 @@ Choices = Annotated[list[Text], Field(fail_fast=True)]
 class PlainFormat(Body):
     type: Literal["text", "json_object"]
     # Where llama.cpp and TGI take a schema.
-    llama_schema: None = Field(None, alias="schema", exclude=True)
-    value: None = Field(None, exclude=True)
+    llama_schema: None = Field(default=None, alias="schema", exclude=True)
+    value: None = Field(default=None, exclude=True)
 
     @property
     def as_schema(self) -> dict[str, Any] | None:

@@ -89,15 +89,6 @@ class Vocabulary:
     def spell(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.spellings.__getitem__, tokens))
 
-    def after(self, start: list[int], tokens: list[int]) -> list[int] | None:
-        """What follows in `tokens` after the text of `start`, however that was tokenized."""
-        text, covered = self.spell(start), 0
-        for count, token in enumerate(tokens):
-            if covered >= len(text):
-                return tokens[count:] if self.spell(tokens[:count]) == text else None
-            covered += len(self.spellings[token])
-        return None
-
     def _encode(self, tokenizer: Tokenizer, text: str, continues: bool) -> list[int]:
         self._check_alphabet(text, has_special_tokens=tokenizer is not self._literal)
         # In the middle of a text no space may be added, so a character that joins none takes it.

@@ -26,6 +26,7 @@ from lwt_server.pipeline.pipeline import Pipeline
 from lwt_server.pipeline.responses import repeated_fields
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ResponseBody
+from lwt_server.sessions.models import TokenTexts
 from lwt_server.sessions.responses import ID_PREFIX, find_response
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.store.log import previous_not_found
@@ -56,7 +57,7 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
     ) -> Response:
         session, stored, reply = await find_response(sessions.database, owner, response_id)
         (delta,) = reply.deltas
-        vocabulary = sessions.model_of(session).vocabulary if delta.scored else None
+        vocabulary = await sessions.models.token_texts(session) if delta.scored else None
         return await _whole(
             _begun(reply.id, reply.created, stored.repeated), delta, reply.usage, vocabulary
         )
@@ -86,7 +87,7 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
 
 
 async def _whole(
-    begun: Json, delta: Delta, usage: Usage, vocabulary: Vocabulary | None
+    begun: Json, delta: Delta, usage: Usage, vocabulary: Vocabulary | TokenTexts | None
 ) -> Response:
     def encode() -> Response:
         logprobs = ShownLogprobs(vocabulary).take(delta) if vocabulary else []
