@@ -63,7 +63,7 @@ class Batch:
     starts: Tensor
     slots: Tensor
     is_decode: bool = False
-    """A promise that no sequence has more."""
+    """A promise that no sequence has more than one row."""
     positions: Tensor | None = None
     """For each row, how many tokens its state has read before it."""
 
@@ -102,8 +102,8 @@ class Ops(Protocol[Matrix]):
 
     device: torch.device
     weight_format: torch.dtype
-    """Of the matrices whose model leaves it open. With int8, see `int8.py`; a back end may then
-    also round a product's input to 8 bits, in the same blocks."""
+    """Of the matrices whose model leaves it open. With int8, see `quantization.py`; a back end
+    may then also round a product's input to 8 bits, in the same blocks."""
 
     def pack(self, weight: Tensor, dtype: torch.dtype | None = None) -> Matrix:
         """Take over a weight of shape [..., outputs, inputs], in the back end's type or this."""

@@ -182,7 +182,14 @@ class CpuOps:
         def grouped_linear(sorted_rows: Tensor, weight: Panels) -> Tensor:
             product = self._product(sorted_rows, weight, rows_per_token=active)
             product = product._replace(bounds=routing.bounds, matrices=count)
-            add(matmul.linear, product, ALL_ROWS, weight.count, repeats=(active, count))
+            add(
+                matmul.linear,
+                product,
+                ALL_ROWS,
+                weight.count,
+                repeats_per_row=active,
+                max_repeats=count,
+            )
             result: Tensor = product.out
             return result
 

@@ -27,6 +27,8 @@ DOTS = BLOCK // GROUP
 BLOCK_WORDS = DOTS + 2
 BLOCK_BYTES = (BLOCK + 2) * WIDTH
 """Of a panel's block of weights: [DOTS, WIDTH, GROUP] integers, then `WIDTH` float16 scales."""
+# Of 2^-107, by which `ROW_PEAK` can be divided without overflow.
+_MIN_PEAK_BITS = 20 << 23
 
 
 def _select(builder: Any, vector: Any, lanes: range, second: Any = None) -> Any:
@@ -66,7 +68,9 @@ def store_block(_: Any, block: Any, vector: Any, factor: Any) -> Any:
         # By the bits, so that NaN wins and spoils the scale.
         sizes = builder.and_(builder.bitcast(floats, integers), integers(0x7FFF_FFFF))
         sizes = call(builder, f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, sizes)
-        peak = builder.bitcast(call(builder, "llvm.smax.i32", I32, sizes, I32(20 << 23)), FLOAT)
+        peak = builder.bitcast(
+            call(builder, "llvm.smax.i32", I32, sizes, I32(_MIN_PEAK_BITS)), FLOAT
+        )
         stretched = builder.fmul(
             floats, emit_splat(builder, builder.fdiv(FLOAT(ROW_PEAK), peak), BLOCK)
         )

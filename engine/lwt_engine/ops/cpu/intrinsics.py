@@ -70,7 +70,8 @@ def _prefetcher(locality: int) -> Callable[..., Any]:
     def prefetch(_: Any, place: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             convert = builder.inttoptr if isinstance(place, types.Integer) else builder.bitcast
-            hints = I32(0), I32(locality), I32(1)
+            for_reading, of_data = I32(0), I32(1)
+            hints = for_reading, I32(locality), of_data
             call(builder, "llvm.prefetch.p0", ir.VoidType(), convert(values[0], _BYTES), *hints)
 
         return types.void(place), emit
@@ -79,7 +80,10 @@ def _prefetcher(locality: int) -> Callable[..., Any]:
 
 
 # These start reading the cache line at a pointer or an address. Any is safe.
-prefetch, prefetch_for_later = _prefetcher(3), _prefetcher(2)
+prefetch = _prefetcher(locality=3)
+"""Into the first-level cache."""
+prefetch_for_later = _prefetcher(locality=2)
+"""Into the second-level cache."""
 
 
 @intrinsic

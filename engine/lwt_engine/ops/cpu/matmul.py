@@ -58,11 +58,15 @@ class Product(NamedTuple):
     matrices: int = 1
 
 
-def _sums(tile: Any, a: Product, row: int, weights: Weights, lane: int, later: Any) -> Any:
-    """Of a panel's lanes from `lane` on. Replaced in kernels by the one for the weights' type.
+class Later(NamedTuple):
+    """Weights to prefetch on the way, so that their turn need not wait for memory."""
 
-    `later` is where to fetch other weights from on the way, and how many for each input.
-    """
+    first: Weights
+    per_input: int
+
+
+def _sums(tile: Any, a: Product, row: int, weights: Weights, lane: int, later: Later) -> Any:
+    """Of a panel's lanes from `lane` on. Replaced in kernels by the one for the weights' type."""
 
 
 @overload(_sums, jit_options={"forceinline": True, "fastmath": True})  # type: ignore[untyped-decorator]
@@ -71,18 +75,18 @@ def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: A
     lanes, is_streaming = tile.dtype.lanes, tile.count <= 3
 
     def of_floats(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
-        x, (fetched, pace) = at(a.x, row * a.stride), later
+        x = at(a.x, row * a.stride)
         for i in range(a.inputs):
             own = at(weights, i * WIDTH + lane)
             for offset in range(0, lanes, line):
                 prefetch(at(own, ahead + offset))
             if not is_streaming:
-                prefetch_for_later(at(fetched, i * pace))
+                prefetch_for_later(at(later.first, i * later.per_input))
             tile = add_outer(tile, at(x, i), a.stride, load(own, tile[0]))
         return tile
 
     def of_integers(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
-        x, (fetched, pace) = at(a.x, row * a.stride), later
+        x, fetched = at(a.x, row * a.stride), later.first
         for _ in range(a.panel_size // BLOCK_BYTES):
             dots = begin_dots(tile, x, a.stride)
             for i in range(DOTS):
@@ -91,7 +95,8 @@ def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: A
                     prefetch(at(own, ahead + offset))
                 if not is_streaming:
                     prefetch_for_later(fetched)
-                dots, fetched = add_dots(dots, at(x, i), a.stride, own), at(fetched, GROUP * pace)
+                dots = add_dots(dots, at(x, i), a.stride, own)
+                fetched = at(fetched, GROUP * later.per_input)
             scales = at(weights, BLOCK * WIDTH + 2 * lane)
             for offset in range(0, 2 * lanes, line):
                 prefetch(at(scales, ahead + offset))
@@ -103,11 +108,10 @@ def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: A
 
 
 @inline
-def _sum_tile(zeros: Any, a: Product, panel: int, row: int, turn: Any, sums: Floats) -> None:
-    """Into the rows of `sums`. `panel` counts through the whole stack."""
-    weights, (index, tiles) = at(a.weight, panel * a.panel_size), turn
-    # Each of a panel's tiles fetches a part of the next, which then need not wait for memory.
-    later = at(weights, a.panel_size + a.panel_size * index // tiles), WIDTH // tiles
+def _sum_tile(
+    zeros: Any, a: Product, weights: Weights, row: int, later: Later, sums: Floats
+) -> None:
+    """Into the rows of `sums`."""
     for lane in range(0, WIDTH, lanes_of(zeros[0])):
         store_tile(at(sums, lane), WIDTH, _sums(zeros, a, row, weights, lane, later))
 
@@ -126,23 +130,27 @@ def _write(a: Product, sums: Floats, offset: int, count: int) -> None:
 
 @inline
 def _multiply_panel(a: Product, panel: int, first_output: int, start: int, stop: int) -> None:
+    """`panel` counts through the whole stack."""
     w, z, sums = splat(0, WIDTH), splat(0, TALL_WIDTH), stack_floats(_TILE_FLOATS)
+    weights = at(a.weight, panel * a.panel_size)
     row, tiles = start, (stop - start + _TILE_ROWS - 1) // _TILE_ROWS
     for index in range(tiles):
         # Of near-equal height: a short last one would be bound by loads.
-        height, turn = (stop - row) // (tiles - index), (index, tiles)
+        height = (stop - row) // (tiles - index)
+        # Each of a panel's tiles fetches a part of the next panel.
+        later = Later(at(weights, a.panel_size + a.panel_size * index // tiles), WIDTH // tiles)
         if height == 1:
-            _sum_tile((w,), a, panel, row, turn, sums)
+            _sum_tile((w,), a, weights, row, later, sums)
         elif height == 2:
-            _sum_tile((w, w), a, panel, row, turn, sums)
+            _sum_tile((w, w), a, weights, row, later, sums)
         elif height == 3:
-            _sum_tile((z, z, z), a, panel, row, turn, sums)
+            _sum_tile((z, z, z), a, weights, row, later, sums)
         elif height == 4:
-            _sum_tile((z, z, z, z), a, panel, row, turn, sums)
+            _sum_tile((z, z, z, z), a, weights, row, later, sums)
         elif height == 5:
-            _sum_tile((z, z, z, z, z), a, panel, row, turn, sums)
+            _sum_tile((z, z, z, z, z), a, weights, row, later, sums)
         else:
-            _sum_tile((z, z, z, z, z, z), a, panel, row, turn, sums)
+            _sum_tile((z, z, z, z, z, z), a, weights, row, later, sums)
         for i in range(height):
             offset, count = (row + i) * a.outputs + first_output, a.outputs - first_output
             _write(a, at(sums, i * WIDTH), offset, count)
@@ -159,7 +167,8 @@ def linear(arguments: Any, start: int, stop: int, column: int) -> None:
     if not is_null(a.bounds):
         for matrix in range(a.matrices):
             start, stop = a.bounds[matrix], a.bounds[matrix + 1]
-            to_skip -= stop > start
+            if stop > start:
+                to_skip -= 1
             if to_skip < 0:
                 break
         else:

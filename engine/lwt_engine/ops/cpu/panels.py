@@ -43,9 +43,8 @@ class Panels:
     @classmethod
     def pack(cls, weight: Tensor, dtype: torch.dtype, slabs: Slabs) -> "Panels":
         *stack, outputs, inputs = weight.shape
-        padded = functional.pad(
-            weight, (0, -inputs % BLOCK * (dtype == torch.int8), 0, -outputs % WIDTH)
-        )
+        spare_inputs = -inputs % BLOCK if dtype == torch.int8 else 0
+        padded = functional.pad(weight, (0, spare_inputs, 0, -outputs % WIDTH))
         panels = padded.reshape(*stack, -1, WIDTH, padded.shape[-1])
         laid_out = _blocks(panels) if dtype == torch.int8 else panels.to(dtype).mT
         return cls(slabs.copy(laid_out).flatten(-2), inputs, outputs)

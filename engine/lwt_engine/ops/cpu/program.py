@@ -5,7 +5,7 @@ streams through memory, and then helps with the others'. Threads wait for cells,
 other, so one that the system runs late does not hold up the rest.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -24,17 +24,34 @@ _COUNTER_STRIDE = CACHE_LINE // 8
 # Of a second-level cache, for weights that a thread fetches while it waits.
 _MAX_FETCHED_BYTES = 256 << 10
 _LINES_PER_SPIN = 4
-_NEXT_WEIGHTS = 7
 _sched_yield = numba.types.ExternalFunction("sched_yield", numba.int32())
+
+
+class Call(NamedTuple):
+    """A row of the table that the threads walk. Pointers are held as addresses."""
+
+    kernel: int
+    arguments: int
+    stage: int
+    block_rows: int
+    columns: int
+    repeats_per_row: int
+    max_repeats: int
+    next_weights: int = 0
+    """What the next product reads, for a thread to fetch while it waits."""
+    next_weights_bytes: int = 0
+
+
+_CALL = np.dtype([(name, np.int64) for name in Call._fields])
 
 
 class Program:
     def __init__(self, threads: int) -> None:
         self.empty = Arena(CPU).empty
         self._threads = threads
-        self._calls = np.empty((0, 9), np.int64)
+        self._calls = np.empty(0, _CALL)
         self._counters = np.empty(0, np.int64)
-        self._last_to_read = 0
+        self._last_product = 0
         self._max_rows: list[int] = []
         self._keep_alive: list[object] = []
 
@@ -48,22 +65,32 @@ class Program:
         block_rows: int,
         columns: int = 1,
         weights: Tensor | None = None,
-        repeats: tuple[int, int] = (1, 1),
+        repeats_per_row: int = 1,
+        max_repeats: int = 1,
     ) -> None:
         """Record a call. Only addresses are kept: its tensors must outlive the program.
 
-        `weights` are what its columns read, in order. The columns are repeated the first of
-        `repeats` times for each row, but at most the second.
+        `weights` are what its columns read, in order. For work that grows with the batch, the
+        grid has `columns * min(rows * repeats_per_row, max_repeats)` columns.
         """
         if weights is not None:
-            self._calls[self._last_to_read :, _NEXT_WEIGHTS:] = weights.data_ptr(), weights.nbytes
-            self._last_to_read = len(self._calls)
+            before = self._calls[self._last_product :]
+            before["next_weights"] = weights.data_ptr()
+            before["next_weights_bytes"] = weights.nbytes
+            self._last_product = len(self._calls)
         address, struct = kernel.bind(arguments)
         packed = np.frombuffer(struct, np.int64)
         self._keep_alive.append(packed)
-        stage = len(self._max_rows) - 1
-        call = address, packed.ctypes.data, stage, block_rows, columns, *repeats, 0, 0
-        self._calls = np.vstack([self._calls, call])
+        call = Call(
+            kernel=address,
+            arguments=packed.ctypes.data,
+            stage=len(self._max_rows) - 1,
+            block_rows=block_rows,
+            columns=columns,
+            repeats_per_row=repeats_per_row,
+            max_repeats=max_repeats,
+        )
+        self._calls = np.append(self._calls, np.array(call, _CALL))
         self._counters = np.empty(
             (self._threads + 1) * _COUNTER_STRIDE * len(self._calls), np.int64
         )
@@ -79,14 +106,14 @@ class Program:
 def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads: int) -> None:
     fetched = 0
     for index in range(len(calls)):
-        address, arguments, stage, block_rows, columns, each, limit, ahead, size = calls[index]
-        rows = row_counts[stage]
-        blocks = (rows + block_rows - 1) // block_rows
-        columns *= min(rows * each, limit)
+        call = calls[index]
+        rows = row_counts[call.stage]
+        blocks = (rows + call.block_rows - 1) // call.block_rows
+        columns = call.columns * min(rows * call.repeats_per_row, call.max_repeats)
         cells = blocks * columns
         finished = index * (threads + 1) * _COUNTER_STRIDE
         for turn in range(threads):
-            if turn and acquire(counters, finished) == cells:
+            if turn > 0 and acquire(counters, finished) == cells:
                 break
             owner, done = (thread + turn) % threads, 0
             claimed = finished + (1 + owner) * _COUNTER_STRIDE
@@ -96,18 +123,18 @@ def _take_part(calls: Any, row_counts: Any, counters: Any, thread: int, threads:
                 if cell < end:
                     block, column = divmod(cell, columns)
                     start, stop = rows * block // blocks, rows * (block + 1) // blocks
-                    call_kernel(address, arguments, start, stop, column)
+                    call_kernel(call.kernel, call.arguments, start, stop, column)
                     done += 1
             if done:
                 fetch_add(counters, finished, done)
 
-        if index and ahead != calls[index - 1, _NEXT_WEIGHTS]:
+        if index > 0 and call.next_weights != calls[index - 1].next_weights:
             fetched = 0
-        share, spins = size // threads, 0
+        share, spins = call.next_weights_bytes // threads, 0
         while acquire(counters, finished) < cells:
             if fetched < min(share, _MAX_FETCHED_BYTES):
                 for _ in range(_LINES_PER_SPIN):
-                    prefetch_for_later(ahead + share * thread + fetched)
+                    prefetch_for_later(call.next_weights + share * thread + fetched)
                     fetched += CACHE_LINE
             elif spins < _SPINS_BEFORE_YIELD:
                 spins += 1

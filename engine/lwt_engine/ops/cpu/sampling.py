@@ -106,10 +106,10 @@ def _raise_bar(weights: Floats, size: int, threshold: Any, target: Any, by_count
 @inline
 def _draw(weights: Floats, size: int, threshold: Any, draw: float) -> int:
     """Find the block, then the token. Rounding can never select a weight that was cut."""
-    remaining = float(draw) * _measure(weights, size, threshold, False)
+    remaining = float(draw) * _measure(weights, size, threshold, by_count=False)
     block = 0
     for start in range(0, size, _BLOCK):
-        mass = _measure(at(weights, start), min(_BLOCK, size - start), threshold, False)
+        mass = _measure(at(weights, start), min(_BLOCK, size - start), threshold, by_count=False)
         if mass > 0:
             block = start
             if remaining < mass:
@@ -139,10 +139,10 @@ def _choose(a: Sample, row: int, slot: int) -> int:
         weights[i] = exp((scores[i] - best) * sharpness)
     threshold = float32(0)
     if 0 < a.top_k[slot] < a.vocab:
-        threshold = _raise_bar(weights, a.vocab, threshold, float32(a.top_k[slot]), True)
+        threshold = _raise_bar(weights, a.vocab, threshold, float32(a.top_k[slot]), by_count=True)
     if a.top_p[slot] < 1:
-        target = a.top_p[slot] * _measure(weights, a.vocab, threshold, False)
-        threshold = _raise_bar(weights, a.vocab, threshold, target, False)
+        target = a.top_p[slot] * _measure(weights, a.vocab, threshold, by_count=False)
+        threshold = _raise_bar(weights, a.vocab, threshold, target, by_count=False)
     return _draw(weights, a.vocab, max(threshold, a.min_p[slot]), a.draws[row])
 
 
