@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -26,6 +27,20 @@ def poisoned_buffers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Arena, "empty", poisoned)
         yield
+
+
+def given_on_kernels(*strategies):
+    """`given`, for a test that Triton's interpreter is slow on: a quick run gives it fewer."""
+    runs = [("cpu", 60), ("gpu", 8), pytest.param("gpu", 60, marks=pytest.mark.slow)]
+
+    def decorate(check):
+        @pytest.mark.parametrize(("kernels", "examples"), runs, indirect=["kernels"])
+        def test(kernels, examples):
+            settings(max_examples=examples)(given(*strategies)(check))(kernels)
+
+        return test
+
+    return decorate
 
 
 def assert_matches(kernels, name, rows, *arguments):

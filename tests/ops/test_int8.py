@@ -114,6 +114,7 @@ def test_a_rows_result_does_not_depend_on_the_rows_beside_it():
         assert torch.equal(call_op(ops, "linear", rows, Rows(x), weight)[0], together[:rows])
 
 
+@pytest.mark.slow
 def test_a_gpu_passes_the_check_at_its_start(micro_folder):
     model = load_model(micro_folder, gpu_backend(some_gpu(), "graphs", "int8").ops)
     assert check_engine(Engine(model, 1, 2), micro_folder) < 1e-4

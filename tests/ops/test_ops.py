@@ -16,7 +16,15 @@ from lwt_engine.diagnostics.calls import Rows, Weight, call_op
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.interface import Batch, Experts, Norm
 from lwt_engine.ops.reference import ReferenceOps
-from tests.helpers.op_cases import SPARE, assert_matches, matrix, noise, row_counts, sizes
+from tests.helpers.op_cases import (
+    SPARE,
+    assert_matches,
+    given_on_kernels,
+    matrix,
+    noise,
+    row_counts,
+    sizes,
+)
 from training.chunked import chunked_recurrence
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
@@ -52,14 +60,14 @@ def test_every_finite_float16_is_widened_exactly(kernels):
     assert torch.equal(rows, table.float())
 
 
-@given(row_counts, sizes, sizes)
+@given_on_kernels(row_counts, sizes, sizes)
 def test_embed_and_take_rows(kernels, rows, vocab, size):
     indices, table = Rows((noise(rows + SPARE).abs() * 1000).long() % vocab), noise(vocab, size)
     assert_matches(kernels, "take_rows", rows, table, indices)
     assert_matches(kernels, "embed", rows, indices, Weight(table.half()))
 
 
-@given(row_counts, sizes, st.sampled_from([1, 200]))
+@given_on_kernels(row_counts, sizes, st.sampled_from([1, 200]))
 def test_log_gates(kernels, rows, gates, spread):
     x, identity = Rows(spread * noise(rows + SPARE, gates + 2)), Weight(torch.eye(gates + 2).half())
     assert_matches(kernels, "linear", rows, x, identity, None, None, noise(gates))
@@ -77,7 +85,9 @@ def some_experts(dim, hidden, count, active, softmax_over_all=False):
     )
 
 
-@given(row_counts, sizes, st.sampled_from([7, 64, 80]), st.integers(1, 8), st.integers(1, 3))
+@given_on_kernels(
+    row_counts, sizes, st.sampled_from([7, 64, 80]), st.integers(1, 8), st.integers(1, 3)
+)
 def test_experts(kernels, rows, dim, hidden, count, active):
     x, experts = (
         Rows(noise(rows + SPARE, dim)),
@@ -115,7 +125,9 @@ def recurrences(draw, lengths):
     return lengths, (q, k, v, log_gate), noise(len(lengths) + 2, 2, *grid, key_size, value_size)
 
 
-@given(recurrences(st.lists(st.sampled_from([1, 1, 2, 4, 5, 33]), min_size=1, max_size=5)))
+@given_on_kernels(
+    recurrences(st.lists(st.sampled_from([1, 1, 2, 4, 5, 33]), min_size=1, max_size=5))
+)
 def test_recurrence(kernels, case):
     lengths, inputs, start = case
     rows = sum(lengths)
@@ -168,6 +180,7 @@ def test_a_program_refuses_more_rows_than_its_buffers_hold(kernels):
         call_op(kernels, "take_rows", 5, noise(4, 8), Rows(torch.arange(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 instruction sets")
 @pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is the inner run")
 def test_narrow_vectors_on_the_oldest_x86():

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 from lwt_engine.diagnostics.calls import Rows, call_op
@@ -10,6 +9,7 @@ from lwt_engine.messages import Sampling
 from lwt_engine.ops.interface import CPU, NOT_FINITE
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.step.sampler import Sampler
+from tests.helpers.op_cases import given_on_kernels
 
 LAST_DRAW = 1 - 2**-24
 ODDS = torch.tensor([0.1, 0.4, 0.2, 0.3])
@@ -87,7 +87,7 @@ def test_one_broken_logit_gives_no_token(any_ops, temperature, poison):
     assert (tokens.tolist(), state.counts.any()) == ([NOT_FINITE, 0, NOT_FINITE], False)
 
 
-@given(
+@given_on_kernels(
     st.sampled_from([2, 255, 257, 3000, 17000]),
     st.builds(
         Sampling,
