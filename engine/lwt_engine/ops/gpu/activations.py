@@ -21,3 +21,21 @@ def softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def apply(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """`FUNCTION` is an `Activation` or None. NaN stays NaN, which `tl.maximum` would not ensure."""
+    if FUNCTION == "silu":
+        x = silu(x)
+    elif FUNCTION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif FUNCTION == "elu+1":
+        x = tl.where(x < 0, tl.exp(x), x + 1)
+    elif FUNCTION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(FUNCTION is None)
+    return x

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lwt_engine.ops.arena import Arena
-from lwt_engine.ops.gpu.attention import record_attend
+from lwt_engine.ops.gpu.attention import record_attention
 from lwt_engine.ops.gpu.convolution import record_convolve
 from lwt_engine.ops.gpu.embedding import record_take_rows
 from lwt_engine.ops.gpu.experts import record_experts
@@ -15,13 +15,20 @@ from lwt_engine.ops.gpu.linear import record_linear
 from lwt_engine.ops.gpu.matmul import Matrix
 from lwt_engine.ops.gpu.program import Program, RecordedStage
 from lwt_engine.ops.gpu.recurrence import record_recurrence
-from lwt_engine.ops.gpu.rowwise import record_activate, record_add_up, record_normalize
+from lwt_engine.ops.gpu.rope import record_rotate
+from lwt_engine.ops.gpu.rowwise import (
+    record_activate,
+    record_add_up,
+    record_multiply,
+    record_normalize,
+)
 from lwt_engine.ops.gpu.sampling import record_sample
 from lwt_engine.ops.gpu.state_space import record_discretize, record_gate
 from lwt_engine.ops.interface import (
     Activation,
     Batch,
     Experts,
+    KVPages,
     Norm,
     SamplerState,
     Stage,
@@ -76,22 +83,44 @@ class GpuOps:
     def activate(self, x: Tensor, function: Activation) -> Tensor:
         return record_activate(self._stage, x, function)
 
+    def multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        function: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return record_multiply(self._stage, a, b, function, residual)
+
     def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
         return record_add_up(self._stage, x, parts, residual)
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+        function: Activation | None = None,
     ) -> Tensor:
-        return record_convolve(self._stage, x, taps, bias, states, batch)
+        return record_convolve(self._stage, x, taps, bias, states, batch, function)
 
-    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+    def discretize(self, x: Tensor | None, step: Tensor, steps: TimeSteps) -> Tensor:
         return record_discretize(self._stage, x, step, steps)
 
     def gate(self, y: Tensor, x: Tensor, skip: Tensor, z: Tensor) -> Tensor:
         return record_gate(self._stage, y, x, skip, z)
 
-    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        return record_attend(self._stage, q_k_v, states, batch)
+    def rotate(
+        self, x: Tensor, positions: Tensor, inverse_frequencies: Tensor, head_dim: int
+    ) -> Tensor:
+        return record_rotate(self._stage, x, positions, inverse_frequencies, head_dim)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, pages: KVPages, batch: Batch
+    ) -> Tensor:
+        return record_attention(self._stage, q, k, v, scale, pages, batch)
 
     def recurrence(
         self,
@@ -102,8 +131,9 @@ class GpuOps:
         scale: float,
         states: Tensor,
         batch: Batch,
+        beta: Tensor | None = None,
     ) -> Tensor:
-        return record_recurrence(self._stage, q, k, v, log_gate, scale, states, batch)
+        return record_recurrence(self._stage, q, k, v, log_gate, scale, states, batch, beta)
 
     def experts(self, x: Tensor, experts: Experts[Matrix], norm: Norm) -> Tensor:
         return record_experts(self._stage, x, experts, norm)

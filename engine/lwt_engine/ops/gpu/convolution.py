@@ -4,17 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lwt_engine.ops.gpu.activations import silu
+from lwt_engine.ops.gpu.activations import apply
 from lwt_engine.ops.gpu.indexing import span, tile
 from lwt_engine.ops.gpu.program import RecordedStage
-from lwt_engine.ops.interface import Batch
+from lwt_engine.ops.interface import Activation, Batch
 
 _CHANNELS_PER_PROGRAM = 64
 _TOKENS_AT_ONCE = 32
 
 
 def record_convolve(
-    stage: RecordedStage, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+    stage: RecordedStage,
+    x: Tensor,
+    taps: Tensor,
+    bias: Tensor,
+    states: Tensor,
+    batch: Batch,
+    function: Activation | None,
 ) -> Tensor:
     out, (width, channels) = stage.arena.empty(*x.shape), taps.shape
     for bucket in stage.buckets:
@@ -32,6 +38,7 @@ def record_convolve(
             SLOT_STRIDE=states.stride(0),
             WIDTH=width,
             CHANNELS=channels,
+            FUNCTION=function,
             KEPT=triton.next_power_of_2(width - 1),
             ROWS=1 if batch.is_decode else _TOKENS_AT_ONCE,
             COLUMNS=_CHANNELS_PER_PROGRAM,
@@ -70,6 +77,7 @@ def convolve(
     SLOT_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
+    FUNCTION: tl.constexpr,
     KEPT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -89,7 +97,7 @@ def convolve(
             earlier = tokens + tap + 1 - WIDTH
             inputs = _inputs(x, recent, earlier, live, first, STRIDE, WIDTH, CHANNELS)
             total += inputs * tl.load(taps + tap * CHANNELS + channels)
-        tl.store(out + tokens * CHANNELS + channels, silu(total), live)
+        tl.store(out + tokens * CHANNELS + channels, apply(total, FUNCTION), live)
     places = tl.arange(0, KEPT)[:, None]
     is_kept = (places < WIDTH - 1) & present
     last = _inputs(x, recent, end + places + 1 - WIDTH, is_kept, first, STRIDE, WIDTH, CHANNELS)

@@ -73,7 +73,8 @@ def linear(
         return
     rows, live = tile(0, row_count, ROWS)
     columns, present = tile(1, OUTPUTS, COLUMNS)
-    y, _ = product(x + rows * STRIDE, weight, scales, columns, gain, eps, INPUTS, DEPTH)
+    outputs = columns.to(tl.int64) if OUTPUTS * INPUTS >= 2**31 else columns
+    y, _ = product(x + rows * STRIDE, weight, scales, outputs, gain, eps, INPUTS, DEPTH)
     places = rows[:, None] * OUTPUTS + columns[None, :]
     if residual is not None:
         y += tl.load(residual + places)

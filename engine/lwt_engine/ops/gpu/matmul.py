@@ -17,8 +17,8 @@ MIN_DOT = 16
 """The shortest side that `tl.dot` takes."""
 
 _BLOCK = tl.constexpr(BLOCK)
-# Where a row's largest input is put before it is cut into halves: near the top of their range.
-_HALF_PEAK = tl.constexpr(2.0**14)
+HALF_PEAK = tl.constexpr(2.0**14)
+"""Where a row's largest input is put before `exact_dot`: near the top of float16's range."""
 
 
 class Matrix(NamedTuple):
@@ -29,6 +29,23 @@ class Matrix(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
+
+
+@triton.jit
+def exact_dot(x: tl.tensor, w: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + x · w` with float32's accuracy, for float32 `x` of at most `HALF_PEAK`.
+
+    Matrix units take float16, so `x` goes in as two: its rounding and the remainder. With one
+    half, near ties would route to other experts.
+    """
+    if w.dtype == tl.float32:
+        # NVIDIA's default, tf32, is inexact, and RDNA lacks it.
+        total = tl.dot(x, w, total, input_precision="ieee")
+    else:
+        rounded = x.to(tl.float16)
+        total = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, total)
+        total = tl.dot(rounded, w, total)
+    return total
 
 
 @triton.jit
@@ -97,6 +114,29 @@ def _row_product(
 
 
 @triton.jit
+def _long_row_product(
+    row: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    outputs: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """For weights that do not fit in registers all at once."""
+    products = tl.zeros((outputs.shape[0], DEPTH), tl.float32)
+    squares = tl.zeros_like(products)
+    for start in range(0, INPUTS, DEPTH):
+        channels = start + tl.arange(0, DEPTH)
+        w = _load_weights(weight, scales, outputs, channels, INPUTS)
+        x = _load(tl.broadcast_to(row, outputs.shape), channels, INPUTS)
+        squares += x * x
+        products += w.to(tl.float32) * _with_gain(x, gain, channels, INPUTS)
+    return tl.sum(products, 1)[None, :], tl.trans(_inverse_rms(squares, eps, INPUTS))
+
+
+@triton.jit
 def _tile_product(
     rows: tl.tensor,
     weight: tl.tensor,
@@ -108,10 +148,7 @@ def _tile_product(
     DEPTH: tl.constexpr,
     CHEBYSHEV: tl.constexpr,
 ) -> tl.tensor:
-    """Matrix units take float16, so each input goes in as two: its rounding and the remainder.
-
-    That keeps float32's accuracy. With one half, near ties would route to other experts.
-    """
+    """The first pass finds the norm, and how far each row can be stretched within float16."""
     squares = tl.zeros((rows.shape[0], DEPTH), tl.float32)
     peaks = tl.full(squares.shape, 1e-30, tl.float32)
     for start in range(0, INPUTS, DEPTH):
@@ -120,7 +157,7 @@ def _tile_product(
         squares += x * x
         peaks = tl.maximum(peaks, tl.abs(_with_gain(x, gain, channels, INPUTS)))
     scale = _inverse_rms(squares, eps, INPUTS)
-    stretch = _HALF_PEAK if CHEBYSHEV else _HALF_PEAK / tl.max(peaks, 1, keep_dims=True)
+    stretch = HALF_PEAK if CHEBYSHEV else HALF_PEAK / tl.max(peaks, 1, keep_dims=True)
 
     y = tl.zeros((rows.shape[0], outputs.shape[0]), tl.float32)
     for start in range(0, INPUTS, DEPTH):
@@ -129,13 +166,7 @@ def _tile_product(
         x = _with_gain(_load(rows, channels, INPUTS), gain, channels, INPUTS)
         if CHEBYSHEV:
             x = _second_order(x * scale)
-        x *= stretch
-        if w.dtype == tl.float32:
-            y = tl.dot(x, w, y, input_precision="ieee")
-        else:
-            rounded = x.to(tl.float16)
-            y = tl.dot((x - rounded.to(tl.float32)).to(tl.float16), w, y)
-            y = tl.dot(rounded, w, y)
+        y = exact_dot(x * stretch, w, y)
     return y * (1 / stretch), scale
 
 
@@ -156,10 +187,13 @@ def product(
     With a `gain` the rows are normed first, and with `CHEBYSHEV` then mapped to `2·tanh² - 1`.
     Also returns each row's inverse RMS, in a shape that broadcasts to the result's.
     """
-    if rows.shape[0] == 1:
+    if rows.shape[0] > 1:
+        y, scale = _tile_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
+    elif DEPTH >= INPUTS:
         y, scale = _row_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
     else:
-        y, scale = _tile_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH, CHEBYSHEV)
+        tl.static_assert(not CHEBYSHEV)
+        y, scale = _long_row_product(rows, weight, scales, outputs, gain, eps, INPUTS, DEPTH)
     if gain is not None and not CHEBYSHEV:
         y *= scale
     return y, scale

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lwt_engine.ops.gpu.activations import silu
+from lwt_engine.ops.gpu.activations import apply
 from lwt_engine.ops.gpu.indexing import tile
 from lwt_engine.ops.gpu.program import RecordedStage
 from lwt_engine.ops.interface import Activation, Norm
@@ -92,13 +92,47 @@ def activate(
     if row >= tl.load(count):
         return
     channels, present = tile(1, WIDTH, BLOCK)
-    values = tl.load(x + row * STRIDE + channels)
-    if FUNCTION == "silu":
-        values = silu(values)
-    elif FUNCTION == "elu+1":
-        values = tl.where(values < 0, tl.exp(values), values + 1)
-    else:
-        values = tl.where(values < 0, 0.0, values)
+    values = apply(tl.load(x + row * STRIDE + channels), FUNCTION)
+    tl.store(out + row * WIDTH + channels, values, present)
+
+
+def record_multiply(
+    stage: RecordedStage, a: Tensor, b: Tensor, function: Activation | None, residual: Tensor | None
+) -> Tensor:
+    return record_rowwise(
+        stage,
+        multiply,
+        a.shape,
+        a=a,
+        A_STRIDE=a.stride(0),
+        b=b,
+        B_STRIDE=b.expand_as(a).stride(0),
+        FUNCTION=function,
+        residual=residual,
+    )
+
+
+@triton.jit
+def multiply(
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    a: tl.tensor,
+    A_STRIDE: tl.constexpr,
+    b: tl.tensor,
+    B_STRIDE: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    residual: tl.tensor,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    channels, present = tile(1, WIDTH, BLOCK)
+    factors = apply(tl.load(b + row * B_STRIDE + channels), FUNCTION)
+    values = tl.load(a + row * A_STRIDE + channels) * factors
+    if residual is not None:
+        values += tl.load(residual + row * WIDTH + channels)
     tl.store(out + row * WIDTH + channels, values, present)
 
 

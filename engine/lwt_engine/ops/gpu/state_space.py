@@ -11,14 +11,16 @@ from lwt_engine.ops.gpu.rowwise import record_rowwise
 from lwt_engine.ops.interface import TimeSteps
 
 
-def record_discretize(stage: RecordedStage, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
+def record_discretize(
+    stage: RecordedStage, x: Tensor | None, step: Tensor, steps: TimeSteps
+) -> Tensor:
     heads = step.shape[1]
     return record_rowwise(
         stage,
         discretize,
-        (len(x), x.shape[1] + heads),
+        (len(step), heads if x is None else x.shape[1] + heads),
         x=x,
-        STRIDE=x.stride(0),
+        STRIDE=0 if x is None else x.stride(0),
         step=step,
         STEP_STRIDE=step.stride(0),
         bias=steps.bias,
@@ -49,13 +51,15 @@ def discretize(
     if row >= tl.load(count):
         return
     channels, present = tile(1, WIDTH, BLOCK)
-    is_gate = channels >= WIDTH - HEADS
-    heads = tl.where(is_gate, channels - (WIDTH - HEADS), channels // (WIDTH // HEADS - 1))
+    if x is None:
+        heads, factors = channels, -tl.load(rate + channels)
+    else:
+        is_gate = channels >= WIDTH - HEADS
+        heads = tl.where(is_gate, channels - (WIDTH - HEADS), channels // (WIDTH // HEADS - 1))
+        inputs = tl.load(x + row * STRIDE + channels, ~is_gate)
+        factors = tl.where(is_gate, -tl.load(rate + heads), inputs)
     steps = softplus(tl.load(step + row * STEP_STRIDE + heads) + tl.load(bias + heads))
     steps = tl.minimum(tl.maximum(steps, min_step), max_step)
-    factors = tl.where(
-        is_gate, -tl.load(rate + heads), tl.load(x + row * STRIDE + channels, ~is_gate)
-    )
     tl.store(out + row * WIDTH + channels, factors * steps, present)
 
 

@@ -31,6 +31,8 @@ class Tile(NamedTuple):
 SMALL = Tile(16, 32, 64, num_warps=2)
 # Deeper float32 products spill on RDNA.
 _SHALLOW = SMALL._replace(DEPTH=16)
+# Its columns share each piece of the row that they load.
+_LONG_ROW = Tile(1, 4, 1024, num_warps=4)
 _LARGER = Tile(64, 128, 32, num_warps=8), Tile(32, 64, 64)
 
 
@@ -41,6 +43,9 @@ def choose_tile(bucket: Bucket, weight: Tensor, active: int = 1) -> Tile:
         depth = next_power_of_2(inputs)
         columns = min(cdiv(_WEIGHTS_PER_WARP, depth), next_power_of_2(outputs))
         columns = max(columns, next_power_of_2(cdiv(outputs, _LONGEST_GRID_AXIS)))
+        if columns * depth > _WEIGHTS_PER_WARP and not stack:
+            columns = max(columns, _LONG_ROW.COLUMNS)
+            return _LONG_ROW._replace(COLUMNS=columns)
         # One warp sums with no barrier and no shared memory.
         return Tile(1, columns, depth, min(cdiv(depth, _WEIGHTS_PER_WARP), 8))
     if weight.dtype == torch.float32:
