@@ -215,6 +215,10 @@ class TracedToken(TypedDict):
 class Trace(TypedDict):
     object: Literal["trace"]
     model: str
+    lacks: list[str]
+    """Of `gates` and `experts`, those that the model does not have."""
+    gated_layers: list[int]
+    """The layer of each row of half-lives."""
     half_lives: list[float]
     layer_half_lives: list[list[float]]
     expert_use: list[list[int]]
