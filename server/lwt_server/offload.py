@@ -1,6 +1,7 @@
 """Keeps bulk work off the event loop, and small work out of the queue behind it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -21,16 +22,16 @@ class _Lane:
     """One thread, so that the memory of large requests does not add up. Owners take turns."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(max_workers=1)
+        self.thread = ThreadPoolExecutor(max_workers=1)
         self._turns = WeakValueDictionary[str, asyncio.Lock]()
 
     async def run(self, work: Callable[[], Result]) -> Result:
         # The thread's queue thus holds at most one piece of work of each owner.
         async with self._turns.setdefault(current_owner.get(), asyncio.Lock()):
-            return await asyncio.wrap_future(self._thread.submit(work))
+            return await asyncio.wrap_future(self.thread.submit(work))
 
 
-_medium, _bulk, _waiting = _Lane(), _Lane(), _Lane()
+_medium, _bulk, _waiting, _blocking = _Lane(), _Lane(), _Lane(), _Lane()
 
 
 async def offload(work: Callable[[], Result], items: int, may_wait: bool = False) -> Result:
@@ -39,3 +40,18 @@ async def offload(work: Callable[[], Result], items: int, may_wait: bool = False
         return work()
     lane = _bulk if items > _MEDIUM_ITEMS else _waiting if may_wait else _medium
     return await lane.run(work)
+
+
+async def offload_holding_gil(work: Callable[[], Result], items: int) -> Result:
+    """For work that stops the event loop on any thread. The loop then gets as long to itself."""
+    if items <= _MEDIUM_ITEMS:
+        return work()
+
+    def work_then_rest() -> Result:
+        started = time.thread_time()
+        try:
+            return work()
+        finally:
+            _blocking.thread.submit(time.sleep, time.thread_time() - started)
+
+    return await _blocking.run(work_then_rest)

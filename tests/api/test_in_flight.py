@@ -6,6 +6,7 @@ import gc
 import select
 import socket
 import threading
+import time
 import tracemalloc
 import weakref
 from collections import Counter
@@ -24,7 +25,7 @@ from lwt_server.api.error_handlers import install_handlers
 from lwt_server.api.routing import JsonRoute
 from lwt_server.api.transport import Later, unless_gone
 from lwt_server.errors import ApiError
-from lwt_server.offload import current_owner, offload
+from lwt_server.offload import current_owner, offload, offload_holding_gil
 from lwt_server.options import Options
 from lwt_server.schema.completions import CompletionBody
 from lwt_server.serve import Server
@@ -220,3 +221,17 @@ def test_owners_take_turns_at_bulk_work(items, may_wait):
 
     asyncio.run(all_at_once())
     assert "".join(order) == "ABABAAA"
+
+
+def test_the_loop_gets_as_long_as_a_large_body_took_to_parse():
+    def parse():
+        started, until = time.monotonic(), time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+        return started, time.monotonic()
+
+    async def two():
+        return await asyncio.gather(*(offload_holding_gil(parse, MIB) for _ in range(2)))
+
+    (_, first_ended), (second_started, _) = asyncio.run(two())
+    assert second_started - first_ended >= 0.02

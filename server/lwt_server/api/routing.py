@@ -17,7 +17,7 @@ from lwt_server.api.error_handlers import explain
 from lwt_server.api.in_flight import Transfer
 from lwt_server.errors import ApiError, unknown_name
 from lwt_server.limits import MAX_BODY_BYTES
-from lwt_server.offload import current_owner, offload
+from lwt_server.offload import current_owner, offload_holding_gil
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -54,7 +54,7 @@ class JsonRoute(APIRoute):
     async def _read(self, request: Request) -> Any:
         data = await read_body(request, MAX_BODY_BYTES)
         request.state.body_bytes = len(data)
-        return await offload(lambda: self._parse(data), len(data)) if data else None
+        return await offload_holding_gil(lambda: self._parse(data), len(data)) if data else None
 
     def _parse(self, data: bytes) -> Any:
         """JSON can take twenty times its size as objects, so none but the body's outlive this."""

@@ -18,7 +18,6 @@ def job_of(
     model: ServedModel,
     prompts: list[Prompt],
     top_logprobs: int | None,
-    format_param: str = "response_format",
 ) -> Job:
     check_ids(body.bias_by_token, model, "logit_bias")
     check_ids(body.stop_token_ids, model, "stop_token_ids")

@@ -141,10 +141,6 @@ class GenerationBody(Body):
         return [Constraint(param, rule) for param, rule in rules if rule is not None]
 
     @property
-    def output_schema(self) -> object:
-        return self.constraint
-
-    @property
     def stateless_salt(self) -> str:
         """Or `cached_tokens` would let an app's users guess each other's prompts."""
         return self.cache_salt or self.safety_identifier or self.user
