@@ -67,11 +67,13 @@ def test_unfinished_uploads_fill_the_budget_and_no_more(client):
     session = create(client)
     complete(client, session=session, prompt=[5] * 9, max_tokens=1)
     large = {"prompt": "a", "max_tokens": 1, "padding": "a" * 100_000}
-    upload = head("POST", "/v1/completions", {"Content-Length": MAX_BODY_BYTES}) + b"{"
+    upload = head(
+        "POST", "/v1/completions", {"Content-Length": MAX_BODY_BYTES, "Expect": "100-continue"}
+    )
     with ExitStack() as uploads:
         for _ in range(MAX_BYTES_IN_FLIGHT // MAX_BODY_BYTES):
-            uploads.enter_context(connect(client)).sendall(upload)
-        checked(client.get("/v1/models"))
+            (connection := uploads.enter_context(connect(client))).sendall(upload)
+            assert connection.recv(99).startswith(b"HTTP/1.1 100")
         assert refusal(client.post("/v1/completions", json=large)) == (429, "rate_limit_exceeded")
         assert client.get(f"/v1/sessions/{session}/export").headers["retry-after"]
         assert export(client, session, state=False)
