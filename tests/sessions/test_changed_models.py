@@ -44,7 +44,12 @@ def changed(base_folder, tmp_path_factory, new_store_url):
     with serving(root / "data", *folders.values(), *flags) as client:
         logs, responses = {}, {}
         for name in NAMES:
-            complete(client, session=create(client, id=name, model=name), prompt=[300, 5, 6])
+            complete(
+                client,
+                session=create(client, id=name, model=name),
+                prompt=[300, 5, 6],
+                max_tokens=0,
+            )
             body = {"model": name, "input": "a", "max_output_tokens": 2, "top_logprobs": 1}
             responses[name] = checked(client.post("/v1/responses", json=body))
             logs[name] = log_of(client, name)

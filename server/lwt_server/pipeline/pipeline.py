@@ -1,6 +1,5 @@
 """The one way from a request's body to a running reply: admit it, plan it, and run the plan."""
 
-import contextlib
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +18,6 @@ from lwt_server.sessions.claims import Claim
 from lwt_server.sessions.resume import Resumer
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.sessions.turns import Replay, Turn
-from lwt_server.store.log import NotLoggedError
 
 AnyBody = CompletionBody | ChatBody | ResponseBody
 
@@ -32,7 +30,7 @@ class Pipeline:
     async def begin(self, caller: Caller, body: AnyBody) -> Reply:
         with self._engine.admitting(caller.owner, caller.body_bytes):
             if isinstance(body, ResponseBody):
-                return await self._begin_response(caller, body)
+                return await self._run(caller, await response_plan(caller, body, self._sessions))
             if body.session is not None:
                 return await self._begin_turn(caller, body, body.session)
             model = self._sessions.catalog.find(body.model)
@@ -45,13 +43,6 @@ class Pipeline:
         referrer = plan.commit.session.key if plan.commit else ""
         generation = await self._resumer.resume(plan.follows, plan.job, referrer)
         return Turn(self._sessions, generation, plan.commit) if plan.commit else generation
-
-    async def _begin_response(self, caller: Caller, body: ResponseBody) -> Reply:
-        plan = partial(response_plan, caller, body, self._sessions)
-        # With no snapshot left, a log that was rendered from its history has to be so again.
-        with contextlib.suppress(NotLoggedError):
-            return await self._run(caller, await plan(may_follow=True))
-        return await self._run(caller, await plan(may_follow=False))
 
     async def _begin_turn(
         self, caller: Caller, body: CompletionBody | ChatBody, session_id: str

@@ -7,7 +7,6 @@ with new instructions, its prompt is rendered from the history, and only what is
 import dataclasses
 import json
 from bisect import bisect_left
-from hashlib import sha256
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -33,13 +32,13 @@ from lwt_server.text.vocabulary import Vocabulary
 class _Draft(NamedTuple):
     job: Job
     request: StoredRequest
-    history_tokens: int | None
-    """How many of the prompt's first tokens the history gives. None if it follows a state."""
+    follows: bool
+    """Whether it goes on from the previous response's state. If not, its prompt is all of it."""
+    unlogged: bytes
+    """The first tokens of its log, which the history gives and the store need not hold."""
 
 
-async def response_plan(
-    caller: Caller, body: ResponseBody, sessions: Sessions, may_follow: bool
-) -> Plan:
+async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) -> Plan:
     previous = previous_model = None
     if body.previous_response_id is not None:
         previous = await find_response(sessions.database, caller.owner, body.previous_response_id)
@@ -52,23 +51,22 @@ async def response_plan(
         message = "The previous response's model has another chat format than this one."
         raise ApiError(400, message, "previous_response_id")
     follows = row = empty_session(caller.owner, None, model, _seed(caller, body, previous))
-    may_follow &= bool(previous and model is previous_model and previous.session.seed == row.seed)
+    may_follow = bool(previous and model is previous_model and previous.session.seed == row.seed)
     make_draft = _by_template if model.chat_template else _by_sections
-    job, request, history_tokens = await make_draft(
-        caller, body, model, previous, may_follow, sessions.database
-    )
-    if previous and history_tokens is None:
-        follows = row = replace(previous.session, model=model.name)
-    elif previous and history_tokens is not None:
-        before = previous.session
-        row = replace(row, head=before.head, turn=before.turn, length=history_tokens)
+    draft = await make_draft(caller, body, model, previous, may_follow, sessions.database)
+    job, request = draft.job, draft.request
+    if previous and draft.follows:
+        follows = row = replace(previous.session, model=model.name, unlogged=draft.unlogged)
+    elif previous:
+        row = replace(row, head=previous.session.head, turn=previous.session.turn)
+        row = replace(row, length=request.unlogged_tokens, unlogged=draft.unlogged)
     if not body.store:
-        return Plan(job, follows) if follows.length else stateless_plan(caller, body, job)
+        return Plan(job, follows) if draft.follows else stateless_plan(caller, body, job)
 
     # A cluster routes a whole chain by the start of each id.
     job = dataclasses.replace(job, id=caller.affinity + job.id[len(caller.affinity) :])
-    restarts = row is not follows
     row = replace(row, key=new_key(), kind="response", id=ID_PREFIX + job.id, created_at=now())
+    restarts = previous is not None and not draft.follows
     commit = Commit(row, request.as_record(), messages=request.messages, restarts=restarts)
     return Plan(job, follows, commit)
 
@@ -93,8 +91,9 @@ async def _by_sections(
     database: Database,
 ) -> _Draft:
     # Instructions are not inherited, and a state cannot unlearn them.
-    follows, history = previous and may_follow and _same_instructions(previous, body), b""
-    if previous and not follows:
+    may_follow &= bool(previous and _same_instructions(previous, body))
+    history = b""
+    if previous and (not may_follow or previous.request.unlogged_tokens):
         if previous.session.tokenizer != model.vocabulary.fingerprint:
             message = "The previous response was made with another tokenizer than this model's."
             raise ApiError(400, message, "previous_response_id", "tokenizer_changed")
@@ -102,16 +101,20 @@ async def _by_sections(
         history = history[previous.request.instruction_tokens * chain.TOKEN_BYTES :]
 
     def draft() -> _Draft:
-        earlier = [] if follows else chat.encode_instructions(body.instructions, model)
+        opening = chat.encode_instructions(body.instructions, model)
+        earlier = opening + chain.unpack(history)
+        new = chat.encode_sections(body.messages, model, is_first=not previous)
         request = StoredRequest(
             repeated_fields(body, model),
             chat.messages_of(body.messages),
             is_templated=False,
-            instruction_tokens=previous.request.instruction_tokens if previous else len(earlier),
+            instruction_tokens=previous.request.instruction_tokens if previous else len(opening),
         )
-        earlier += chain.unpack(history)
-        tokens = earlier + chat.encode_sections(body.messages, model, is_first=not previous)
-        return _Draft(_job(tokens, body, model), request, None if follows else len(earlier))
+        unlogged = previous.request.unlogged_in(earlier) if previous and may_follow else None
+        follows, tokens = unlogged is not None, new
+        if unlogged is None:
+            tokens, unlogged = earlier + new, chain.pack(earlier if previous else [])
+        return _Draft(_job(tokens, body, model), request.with_unlogged(unlogged), follows, unlogged)
 
     return await off_the_loop(draft, caller, body, model, len(history))
 
@@ -125,12 +128,12 @@ async def _by_template(
     database: Database,
 ) -> _Draft:
     """A template may move or rewrite what was said, so it is given all of it each time."""
-    history, unhashed = [], b""
+    history, logged = [], b""
     if previous:
         history = await database.read(responses.history_messages, previous.session)
     if previous and may_follow:
-        start = previous.reply.usage.prompt_tokens if previous.request.prompt_digest else 0
-        unhashed = await database.read(log.tokens_from, previous.session, start)
+        start = previous.request.unlogged_tokens
+        logged = await database.read(log.tokens_from, previous.session, start)
 
     def draft() -> _Draft:
         assert model.chat_template
@@ -138,39 +141,24 @@ async def _by_template(
         earlier = [message for turn in history for message in json.loads(turn)]
         messages = chat.messages_of(body.messages)
         tokens = model.chat_template.encode(system + earlier + messages, is_first=True)
-        text = model.vocabulary.spell(tokens)
-        request = StoredRequest(
-            repeated_fields(body, model),
-            messages,
-            is_templated=True,
-            prompt_bytes=len(text),
-            prompt_digest=sha256(text).hexdigest(),
-        )
-        if previous and may_follow:
-            rest = model.vocabulary.spell(chain.unpack(unhashed))
-            if _extends(text, previous.request, rest) and (
-                new := _after(tokens, previous.request.prompt_bytes + len(rest), model.vocabulary)
-            ):
-                return _Draft(_job(new, body, model), request, history_tokens=None)
-        # The log keeps the prompt's last token, which its snapshot has not read.
-        return _Draft(_job(tokens, body, model), request, history_tokens=len(tokens) - 1)
+        request = StoredRequest(repeated_fields(body, model), messages, is_templated=True)
+        unlogged = previous.request.unlogged_in(tokens) if previous and may_follow else None
+        new = [] if unlogged is None else _after(unlogged + logged, tokens, model.vocabulary)
+        if unlogged is None or not new:
+            # The log keeps the prompt's last token, which its snapshot has not read.
+            unlogged = chain.pack(tokens[:-1] if previous else [])
+        job = _job(new or tokens, body, model)
+        return _Draft(job, request.with_unlogged(unlogged), bool(new), unlogged)
 
     return await off_the_loop(draft, caller, body, model, sum(map(len, history)))
 
 
-def _extends(text: bytes, previous: StoredRequest, rest_of_log: bytes) -> bool:
-    """Whether it begins with the text of that response's log, however that was tokenized."""
-    digest = sha256(text[: previous.prompt_bytes]).hexdigest()
-    return previous.prompt_digest in (None, digest) and text.startswith(
-        rest_of_log, previous.prompt_bytes
-    )
-
-
-def _after(tokens: list[int], text_bytes: int, vocabulary: Vocabulary) -> list[int]:
-    """Those after that much of their text. None of them if it ends inside one."""
+def _after(packed_log: bytes, tokens: list[int], vocabulary: Vocabulary) -> list[int]:
+    """Those that follow the log's text, however that was tokenized. None of them if it differs."""
+    text = vocabulary.spell(chain.unpack(packed_log))
     starts = list(accumulate((len(vocabulary.spellings[token]) for token in tokens), initial=0))
-    count = bisect_left(starts, text_bytes)
-    return tokens[count:] if starts[count] == text_bytes else []
+    count = bisect_left(starts, len(text))
+    return tokens[count:] if vocabulary.spell(tokens[:count]) == text else []
 
 
 def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -> bytes:

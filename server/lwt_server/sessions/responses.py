@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import Any, NamedTuple
 
+from lwt_engine.shared import chain
 from lwt_server.store import responses
 from lwt_server.store.database import Database
 from lwt_server.store.records import Idempotency, Session, StoredReply
@@ -22,9 +24,19 @@ class StoredRequest(NamedTuple):
     is_templated: bool
     instruction_tokens: int = 0
     """Without a chat template: how many of its history's first tokens are instructions."""
-    prompt_bytes: int = 0
-    prompt_digest: str | None = None
-    """With a chat template: of the text of the whole prompt, which its log may not hold."""
+    unlogged_tokens: int = 0
+    unlogged_digest: str = ""
+    """Of its session's `unlogged`, by which a rendering of the history is known to be the same."""
+
+    def with_unlogged(self, packed_tokens: bytes) -> "StoredRequest":
+        digest = sha256(packed_tokens).hexdigest() if packed_tokens else ""
+        count = len(packed_tokens) // chain.TOKEN_BYTES
+        return self._replace(unlogged_tokens=count, unlogged_digest=digest)
+
+    def unlogged_in(self, rendered: list[int]) -> bytes | None:
+        """None if those tokens do not begin as its log does."""
+        packed = chain.pack(rendered[: self.unlogged_tokens])
+        return packed if self.with_unlogged(packed) == self else None
 
     def as_record(self) -> Idempotency:
         fields = self._asdict()

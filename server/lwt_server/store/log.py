@@ -24,6 +24,7 @@ from lwt_server.store.tables import replies, sessions, turns
 
 # Writing these again would also rewrite their indexes.
 _IDENTITY = {"key", "owner", "kind", "id"}
+_STORED_FIELDS = [name for name in Session.__struct_fields__ if name != "unlogged"]
 _FIND = select(sessions).filter_by(
     owner=bindparam("owner"), kind=bindparam("kind"), id=bindparam("id")
 )
@@ -44,10 +45,6 @@ def _leads_only_to_head() -> ColumnElement[bool]:
 _TURNS_FROM_START, _HEAD_IS_NEEDED = _turns_from_start(), select(head_is_needed())
 _OWN_TURNS_SIZE = shares.TURNS_SIZE.where(_leads_only_to_head())
 _DELETE_OWN_TURNS = turns.delete().where(_leads_only_to_head())
-
-
-class NotLoggedError(Exception):
-    """The tokens come before a turn that restarts the log, and have to be rendered again."""
 
 
 def not_found(kind: Kind) -> ApiError:
@@ -116,9 +113,11 @@ def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
     if session.head and not has_turn(connection, session.head):
         raise not_found(session.kind)
     rows = connection.execute(_TURNS_FROM_START, {"head": session.head, "start": start}).all()
-    if rows and rows[0].start > start:
-        raise NotLoggedError
-    return b"".join(row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
+    logged_from = rows[0].start if rows else 0
+    unlogged = session.unlogged[start * chain.TOKEN_BYTES : logged_from * chain.TOKEN_BYTES]
+    assert len(unlogged) == max(0, logged_from - start) * chain.TOKEN_BYTES
+    logged = (row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
+    return b"".join([unlogged, *logged])
 
 
 def delete(connection: Connection, session: Session) -> None:
@@ -151,11 +150,11 @@ def add_reply(connection: Connection, session: Session, key: str, reply: StoredR
 def _columns(session: Session) -> dict[str, Any]:
     resume = msgspec.msgpack.encode(session.resume)
     encoded = {"resume": resume, "resume_checksum": zlib.crc32(resume)}
-    return msgspec.structs.asdict(session) | encoded
+    return {name: getattr(session, name) for name in _STORED_FIELDS} | encoded
 
 
 def session_of(row: Row[Any]) -> Session:
-    fields = {name: getattr(row, name) for name in Session.__struct_fields__}
+    fields = {name: getattr(row, name) for name in _STORED_FIELDS}
     fields["resume"] = _resume_of(row)
     return Session(**fields)
 

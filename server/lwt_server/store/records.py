@@ -68,6 +68,8 @@ class Session(Struct, frozen=True, kw_only=True):
     """A digest of what its last turn asked."""
     former_owners: list[str] = field(default_factory=list)
     """The oldest first."""
+    unlogged: bytes = b""
+    """Not stored: the log before a turn that restarts it, as rendered from the history."""
 
     def has_salt(self, salt: str) -> bool:
         creator, *recipients = *self.former_owners, self.owner

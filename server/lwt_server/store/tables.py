@@ -53,7 +53,7 @@ turns = Table(
     Column("restarts", Boolean, nullable=False, server_default=false()),
 )
 
-# Each field of `records.Session` is a column.
+# The fields of `records.Session`.
 sessions = Table(
     "sessions",
     metadata,
