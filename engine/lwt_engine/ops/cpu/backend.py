@@ -7,9 +7,21 @@ import numba
 import torch
 from torch import Tensor
 
-from lwt_engine.ops.cpu import attention, convolution, matmul, panels, recurrence, rowwise, sampling
+from lwt_engine.ops.cpu import (
+    activations,
+    attention,
+    convolution,
+    delta_rule,
+    matmul,
+    panels,
+    recurrence,
+    rotation,
+    rowwise,
+    sampling,
+)
 from lwt_engine.ops.cpu import experts as routed
 from lwt_engine.ops.cpu.integers import BLOCK_BYTES, BLOCK_WORDS
+from lwt_engine.ops.cpu.pages import Pages, WritePages, write_pages
 from lwt_engine.ops.cpu.panels import Panels
 from lwt_engine.ops.cpu.program import ALL_ROWS, Program
 from lwt_engine.ops.cpu.sequences import Sequences
@@ -18,6 +30,7 @@ from lwt_engine.ops.interface import (
     Activation,
     Batch,
     Experts,
+    KVPages,
     Norm,
     SamplerState,
     Stage,
@@ -90,33 +103,52 @@ class CpuOps:
 
     def activate(self, x: Tensor, function: Activation) -> Tensor:
         out = self._program.empty(*x.shape)
-        arguments = rowwise.Activate(x, x.stride(0), x.shape[1], out)
-        self._program.add(rowwise.ACTIVATIONS[function], arguments, _ROWWISE_ROWS)
+        arguments = activations.Activate(x, x.stride(0), x.shape[1], out)
+        self._program.add(activations.activate[function], arguments, _ROWWISE_ROWS)
+        return out
+
+    def multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        function: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out, inputs = self._program.empty(*a.shape), (a, a.stride(0), b, b.expand_as(a).stride(0))
+        arguments = activations.Multiply(*inputs, a.shape[1], _dense(residual), out)
+        self._program.add(activations.multiply[function], arguments, _ROWWISE_ROWS)
         return out
 
     def add_up(self, x: Tensor, parts: int, residual: Tensor | None = None) -> Tensor:
         out = self._program.empty(len(x), size := x.shape[1] // parts)
-        arguments = rowwise.AddUp(x, x.stride(0), parts, size, residual, out)
+        arguments = rowwise.AddUp(x, x.stride(0), parts, size, _dense(residual), out)
         self._program.add(rowwise.add_up, arguments, _ROWWISE_ROWS)
         return out
 
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor, states: Tensor, batch: Batch
+        self,
+        x: Tensor,
+        taps: Tensor,
+        bias: Tensor,
+        states: Tensor,
+        batch: Batch,
+        function: Activation | None = None,
     ) -> Tensor:
         out, (width, channels) = self._program.empty(*x.shape), taps.shape
         inputs = x, x.stride(0), taps, bias, states, states.stride(0), Sequences.of(batch)
         arguments = convolution.Convolve(*inputs, width, channels, _CHANNEL_BLOCK, out)
         columns = math.ceil(channels / _CHANNEL_BLOCK)
-        self._program.add(convolution.convolve, arguments, _ROWWISE_ROWS, columns)
+        self._program.add(convolution.convolve[function], arguments, _ROWWISE_ROWS, columns)
         return out
 
-    def discretize(self, x: Tensor, step: Tensor, steps: TimeSteps) -> Tensor:
-        heads = step.shape[1]
-        out = self._program.empty(len(x), x.shape[1] + heads)
+    def discretize(self, x: Tensor | None, step: Tensor, steps: TimeSteps) -> Tensor:
+        rows, heads = step.shape
+        width, stride = (0, 0) if x is None else (x.shape[1], x.stride(0))
+        out = self._program.empty(rows, width + heads)
         # The kernels are compiled on the promise of no infinities.
         settings = steps.bias, steps.rate, steps.min_step, min(steps.max_step, torch.finfo().max)
-        inputs = x, x.stride(0), step, step.stride(0)
-        arguments = rowwise.Discretize(*inputs, *settings, heads, x.shape[1] // heads, out)
+        inputs = x, stride, step, step.stride(0)
+        arguments = rowwise.Discretize(*inputs, *settings, heads, width // heads, out)
         self._program.add(rowwise.discretize, arguments, _ROWWISE_ROWS)
         return out
 
@@ -126,12 +158,38 @@ class CpuOps:
         self._program.add(rowwise.gate, arguments, _ROWWISE_ROWS)
         return out
 
-    def attend(self, q_k_v: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        window, heads, size = states.shape[2:]
-        out = self._program.empty(len(q_k_v), heads * size)
-        inputs = q_k_v, states, states.stride(0), Sequences.of(batch), batch.positions
-        arguments = attention.Attend(*inputs, window, heads, size, out)
-        self._program.add(attention.attend, arguments, _ROWWISE_ROWS, heads)
+    def rotate(
+        self, x: Tensor, positions: Tensor, inverse_frequencies: Tensor, head_dim: int
+    ) -> Tensor:
+        out, sizes = self._program.empty(*x.shape), (len(inverse_frequencies), head_dim, x.shape[1])
+        arguments = rotation.Rotate(x, x.stride(0), positions, inverse_frequencies, *sizes, out)
+        self._program.add(rotation.rotate, arguments, _ROWWISE_ROWS)
+        return out
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, pages: KVPages, batch: Batch
+    ) -> Tensor:
+        add, empty, located = self._program.add, self._program.empty, Pages.of(pages, batch)
+        heads, head_dim = located.heads, located.head_dim
+        group, partial_size = q.shape[1] // k.shape[1], attention.partial_size(head_dim)
+        queries, out = len(q) * group, empty(*q.shape)
+        arguments = attention.Attention(
+            q=q,
+            q_stride=q.stride(0),
+            scale=scale,
+            pages=located,
+            group=group,
+            partials=empty(heads, attention.SPLITS, queries, partial_size),
+            queries=queries,
+            partial_size=partial_size,
+            scaled_q=empty(heads, queries, head_dim),
+            out=out,
+        )
+        add(write_pages, WritePages(k, k.stride(0), v, v.stride(0), located), _ROWWISE_ROWS, heads)
+        add(attention.scale_queries, arguments, _ROWWISE_ROWS, heads)
+        block_rows = 1 if batch.is_decode else max(attention.MAX_QUERIES // group, 1)
+        add(attention.attend, arguments, block_rows, heads * attention.SPLITS)
+        add(attention.merge, arguments, _ROWWISE_ROWS, heads)
         return out
 
     def recurrence(
@@ -143,10 +201,11 @@ class CpuOps:
         scale: float,
         states: Tensor,
         batch: Batch,
+        beta: Tensor | None = None,
     ) -> Tensor:
         _, outer, inner, key_size, value_size = states.shape
         y = self._program.empty(len(q), outer, inner, value_size)
-        columns = min(outer * inner, 2 * self.threads)
+        columns = min(outer * inner, 2 * self.threads) if beta is None else outer * inner
         arguments = recurrence.Recurrence(
             q=_grid(q),
             k=_grid(k),
@@ -162,7 +221,22 @@ class CpuOps:
             value_size=value_size,
             columns=columns,
         )
-        self._program.add(recurrence.recurrence, arguments, _RECURRENCE_ROWS, columns)
+        if beta is None:
+            self._program.add(recurrence.recurrence, arguments, _RECURRENCE_ROWS, columns)
+        elif key_size <= delta_rule.MAX_KEY_SIZE:
+            rule = delta_rule.DeltaRule(arguments, _grid(beta))
+            self._program.add(
+                delta_rule.delta_rule,
+                rule,
+                ALL_ROWS,
+                columns,
+                repeats_per_row=1,
+                max_repeats=len(batch.slots),
+            )
+        else:
+            raise ValueError(
+                f"The delta rule takes keys of up to {delta_rule.MAX_KEY_SIZE} channels."
+            )
         return y
 
     def experts(self, x: Tensor, experts: Experts[Panels], norm: Norm) -> Tensor:
@@ -225,8 +299,6 @@ class CpuOps:
         residual: Tensor | None = None,
         rows_per_token: int = 1,
     ) -> matmul.Product:
-        if residual is not None and not residual.is_contiguous():
-            raise TypeError("A residual must be dense.")
         if weight.data.dtype == torch.int8:
             words = weight.size // BLOCK_BYTES * BLOCK_WORDS
             blocks = self._program.empty(len(x), words, dtype=torch.int32)
@@ -240,7 +312,13 @@ class CpuOps:
             x = self.normalize(x, norm, x.shape[1])
         out = self._program.empty(len(x), weight.outputs)
         matrix = weight.data, weight.size, weight.inputs, weight.outputs
-        return matmul.Product(x, x.stride(0), *matrix, residual, out)
+        return matmul.Product(x, x.stride(0), *matrix, _dense(residual), out)
+
+
+def _dense(residual: Tensor | None) -> Tensor | None:
+    if residual is not None and not residual.is_contiguous():
+        raise TypeError("A residual must be dense.")
+    return residual
 
 
 def _grid(x: Tensor) -> recurrence.Grid:

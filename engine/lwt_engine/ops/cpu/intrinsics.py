@@ -8,6 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from lwt_engine.ops.cpu.target import CACHE_LINE
+
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
 _BYTES = I8.as_pointer()
@@ -61,7 +63,9 @@ def stack_floats(_: Any, count: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return cgutils.alloca_once(builder, FLOAT, size=count.literal_value)
+        space = cgutils.alloca_once(builder, FLOAT, size=count.literal_value)
+        space.align = CACHE_LINE
+        return space
 
     return types.CPointer(types.float32)(count), emit
 

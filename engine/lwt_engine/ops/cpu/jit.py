@@ -14,6 +14,7 @@ from numba import types
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+KernelFunction = Callable[[Any, int, int, int], None]
 
 _ELEMENTS = {
     torch.float32: types.float32,
@@ -50,6 +51,11 @@ def inline(function: Function) -> Function:
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
+def subroutine(function: Function) -> Function:
+    """A helper that is too large to compile again for each call of it."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
 class Kernel:
     """A `function(pointer to arguments, start, stop, column)`, compiled when it is first needed.
 
@@ -60,7 +66,7 @@ class Kernel:
     compiled: ClassVar[dict[tuple["Kernel", Any], Any]] = {}
     """For each kernel and type of arguments. Programs rely on these staying alive."""
 
-    def __init__(self, function: Callable[[Any, int, int, int], None], cache: bool = True) -> None:
+    def __init__(self, function: KernelFunction, cache: bool = True) -> None:
         self._function, self._options = function, _OPTIONS | {"cache": cache}
 
     def bind(self, arguments: tuple[Any, ...]) -> tuple[int, bytes]:

@@ -24,7 +24,7 @@ from lwt_engine.ops.cpu.integers import (
 from lwt_engine.ops.cpu.intrinsics import at, is_null, prefetch, prefetch_for_later, stack_floats
 from lwt_engine.ops.cpu.jit import Counts, Floats, Indices, Kernel, Weights, inline
 from lwt_engine.ops.cpu.scalar import inverse_rms
-from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, WIDTH
+from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, TILE_ROWS, WIDTH
 from lwt_engine.ops.cpu.vectors import (
     add,
     add_outer,
@@ -37,8 +37,7 @@ from lwt_engine.ops.cpu.vectors import (
 )
 from lwt_engine.ops.quantization import BLOCK
 
-_TILE_ROWS = 6
-_TILE_FLOATS = _TILE_ROWS * WIDTH
+_TILE_FLOATS = TILE_ROWS * WIDTH
 _PREFETCH_BYTES = 8192
 
 
@@ -133,7 +132,7 @@ def _multiply_panel(a: Product, panel: int, first_output: int, start: int, stop:
     """`panel` counts through the whole stack."""
     w, z, sums = splat(0, WIDTH), splat(0, TALL_WIDTH), stack_floats(_TILE_FLOATS)
     weights = at(a.weight, panel * a.panel_size)
-    row, tiles = start, (stop - start + _TILE_ROWS - 1) // _TILE_ROWS
+    row, tiles = start, (stop - start + TILE_ROWS - 1) // TILE_ROWS
     for index in range(tiles):
         # Of near-equal height: a short last one would be bound by loads.
         height = (stop - row) // (tiles - index)

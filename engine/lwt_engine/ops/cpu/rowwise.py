@@ -1,14 +1,12 @@
 """Kernels that map each row to a row. They have one column."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import float32
 
 from lwt_engine.ops.cpu.intrinsics import at, is_null
-from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, inline
-from lwt_engine.ops.cpu.scalar import exp, inverse_rms, silu, softplus
-from lwt_engine.ops.interface import Activation
+from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel
+from lwt_engine.ops.cpu.scalar import inverse_rms, silu, softplus
 
 
 class TakeRows(NamedTuple):
@@ -63,43 +61,6 @@ def log_gate(arguments: Any, start: int, stop: int, _: int) -> None:
         x = at(a.x, row * a.stride)
         for i in range(a.size):
             x[i] = -softplus(-x[i] - a.bias[i])
-
-
-class Activate(NamedTuple):
-    x: Floats
-    stride: int
-    size: int
-    out: Floats
-
-
-def _activation(function: Callable[[Any], Any]) -> Kernel:
-    def activate(arguments: Any, start: int, stop: int, _: int) -> None:
-        a = arguments[0]
-        for row in range(start, stop):
-            x, out = at(a.x, row * a.stride), at(a.out, row * a.size)
-            for i in range(a.size):
-                out[i] = function(x[i])
-
-    # Numba names machine code by this, and cached code of one name could be mixed up.
-    activate.__qualname__ = f"activate_{function.__name__}"
-    return Kernel(activate)
-
-
-@inline
-def _elu_plus_one(x: Any) -> Any:
-    return max(x, float32(0)) + exp(min(x, float32(0)))
-
-
-@inline
-def _relu(x: Any) -> Any:
-    return max(x, float32(0))
-
-
-ACTIVATIONS: dict[Activation, Kernel] = {
-    "silu": _activation(silu),
-    "elu+1": _activation(_elu_plus_one),
-    "relu": _activation(_relu),
-}
 
 
 class AddUp(NamedTuple):

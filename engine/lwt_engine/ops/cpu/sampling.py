@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from numpy import float32, int32, uint32
+from numpy import float32, int32
 
 from lwt_engine.ops.cpu.intrinsics import at, bits_at, float_from_bits
 from lwt_engine.ops.cpu.jit import Counts, Flags, Floats, Indices, Kernel, inline
-from lwt_engine.ops.cpu.scalar import exp
+from lwt_engine.ops.cpu.scalar import MASKED, exp, greatest
 from lwt_engine.ops.interface import NOT_FINITE
 
-# Finite, because the kernels are compiled on the promise of no infinities.
-_MASKED = float32(-1e30)
 _BITS_OF_ONE = int(float32(1).view("int32"))
 _EXPONENT = int32(0x7F800000)
 _BLOCK = 256
@@ -59,16 +57,7 @@ def _adjust(a: Sample, logits: Floats, slot: int, scores: Floats) -> None:
             penalized = score / penalty if score > 0 else score * penalty
             penalized -= presence + frequency * float32(counts[i])
             score = penalized if counts[i] > 0 else score
-        scores[i] = score if allowed[i] else _MASKED
-
-
-@inline
-def _greatest(bits: Counts, size: int) -> Any:
-    """By the bits, which LLVM vectorizes. Those of negative floats sort backwards."""
-    highest, lowest = int32(bits[0]), uint32(bits[0])
-    for i in range(size):
-        highest, lowest = max(highest, bits[i]), min(lowest, uint32(bits[i]))
-    return float_from_bits(highest if highest >= 0 else int32(lowest))
+        scores[i] = score if allowed[i] else MASKED
 
 
 @inline
@@ -131,7 +120,7 @@ def _draw(weights: Floats, size: int, threshold: Any, draw: float) -> int:
 def _choose(a: Sample, row: int, slot: int) -> int:
     scores = weights = at(a.scratch, row * a.vocab)
     _adjust(a, at(a.logits, row * a.stride), slot, scores)
-    best = _greatest(bits_at(scores), a.vocab)
+    best = greatest(scores, a.vocab)
     if a.temperature[slot] == 0:
         return _find(scores, a.vocab, best)
     sharpness = float32(1) / a.temperature[slot]

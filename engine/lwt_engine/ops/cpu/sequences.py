@@ -26,3 +26,15 @@ def beginning_in(sequences: Sequences, start: int, stop: int) -> range:
     while end < sequences.max_num_seqs and sequences.starts[end] < stop:
         end += 1
     return range(first, end)
+
+
+@inline
+def overlapping(sequences: Sequences, start: int, stop: int) -> range:
+    """Those that own any of a cell's rows."""
+    begun = beginning_in(sequences, start + 1, stop)
+    return range(begun.start - 1, begun.stop)
+
+
+@inline
+def rows_within(sequences: Sequences, sequence: int, start: int, stop: int) -> range:
+    return range(max(sequences.starts[sequence], start), min(sequences.starts[sequence + 1], stop))

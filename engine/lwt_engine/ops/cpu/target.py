@@ -13,7 +13,8 @@ CACHE_LINE = 64
 
 WIDTH, TALL_WIDTH = (64, 64) if _has("avx512f") else (32, 16)
 """Floats in a vector. `WIDTH` spans four registers or more, so that even one row hides the
-latency of an FMA. Six vectors of `TALL_WIDTH` fit in the registers, beside one of weights."""
+latency of an FMA. `TILE_ROWS` vectors of `TALL_WIDTH` fit in the registers, beside one more."""
+TILE_ROWS = 6
 
 WIDENS_HALVES = _has("f16c") or not _TRIPLE.startswith("x86")
 

@@ -64,19 +64,30 @@ def emit_tile(
 
 def _emit_floats(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
     """From float32, or else from float16, whatever integers Numba takes those for."""
-    if dtype == types.float32:
-        return emit_load(builder, pointer, FLOAT, lanes)
+    element = FLOAT if dtype == types.float32 else I16
+    return _widen(builder, emit_load(builder, pointer, element, lanes))
+
+
+def _widen(builder: Any, loaded: Any) -> Any:
+    if loaded.type.element == FLOAT:
+        return loaded
+    lanes = loaded.type.count
     floats = ir.VectorType(FLOAT, lanes)
     if WIDENS_HALVES:
-        return builder.fpext(emit_load(builder, pointer, ir.HalfType(), lanes), floats)
+        return builder.fpext(builder.bitcast(loaded, ir.VectorType(ir.HalfType(), lanes)), floats)
     # Virtual machines often hide F16C, and LLVM would then call a routine that Numba lacks.
     # Move the fields into place, then correct the exponent's bias.
-    bits = builder.sext(emit_load(builder, pointer, I16, lanes), ir.VectorType(I32, lanes))
+    bits = builder.sext(loaded, ir.VectorType(I32, lanes))
     bits = builder.shl(bits, emit_splat(builder, I32(13), lanes))
     fields = builder.and_(bits, emit_splat(builder, I32(~0x7000_0000), lanes))
     return builder.fmul(
         builder.bitcast(fields, floats), emit_splat(builder, FLOAT(2.0**112), lanes)
     )
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    counts = emit_splat(builder, builder.trunc(count, I32), lanes)
+    return builder.icmp_signed("<", counts.type(list(range(lanes))), counts)
 
 
 @intrinsic
@@ -134,6 +145,45 @@ def load(_: Any, pointer: Any, like: Any) -> Any:
 
 
 @intrinsic
+def load_some(_: Any, pointer: Any, count: Any, like: Any) -> Any:
+    """At most `count` elements, and zeros after them."""
+    element, name = (FLOAT, "f32") if pointer.dtype == types.float32 else (I16, "i16")
+    kind = ir.VectorType(element, like.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place, loaded = builder.bitcast(values[0], kind.as_pointer()), []
+        # Most processors have no masked load, or a slow one.
+        with builder.if_else(builder.icmp_signed(">=", values[1], I64(like.lanes))) as (
+            whole,
+            part,
+        ):
+            with whole:
+                loaded.append((_widen(builder, builder.load(place, align=1)), builder.block))
+            with part:
+                operands = place, I32(1), _first_lanes(builder, values[1], like.lanes), kind(None)
+                some = call(builder, f"llvm.masked.load.v{like.lanes}{name}.p0", kind, *operands)
+                loaded.append((_widen(builder, some), builder.block))
+        result = builder.phi(ir.VectorType(FLOAT, like.lanes))
+        for value, block in loaded:
+            result.add_incoming(value, block)
+        return result
+
+    return like(pointer, types.int64, like), emit
+
+
+@intrinsic
+def load_tile(_: Any, pointer: Any, stride: Any, like: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def row(i: int, _first: Any) -> Any:
+            place = builder.gep(values[0], [builder.mul(values[1], I64(i))])
+            return emit_load(builder, place, FLOAT, like.dtype.lanes)
+
+        return emit_tile(builder, like, values[0], values[1], row)
+
+    return like(pointer, types.int64, like), emit
+
+
+@intrinsic
 def load_one(_: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.extract_element(_emit_floats(builder, values[0], pointer.dtype, 1), I32(0))
@@ -147,6 +197,22 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
         emit_store(builder, *values)
 
     return types.void(pointer, value), emit
+
+
+@intrinsic
+def store_some(_: Any, pointer: Any, count: Any, value: Any) -> Any:
+    """At most `count` lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place, lanes = builder.bitcast(values[0], values[2].type.as_pointer()), value.lanes
+        with builder.if_else(builder.icmp_signed(">=", values[1], I64(lanes))) as (whole, part):
+            with whole:
+                builder.store(values[2], place, align=1)
+            with part:
+                operands = values[2], place, I32(1), _first_lanes(builder, values[1], lanes)
+                call(builder, f"llvm.masked.store.v{lanes}f32.p0", ir.VoidType(), *operands)
+
+    return types.void(pointer, types.int64, value), emit
 
 
 @intrinsic
