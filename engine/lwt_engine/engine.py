@@ -17,6 +17,7 @@ from lwt_engine.ops.interface import NOT_FINITE
 from lwt_engine.shared.grammars import Grammars, Matcher
 from lwt_engine.shared.settings import NO_SNAPSHOTS, PAGE_SIZE, Budgets
 from lwt_engine.step.logprobs import score
+from lwt_engine.step.masks import Masks
 from lwt_engine.step.runner import MAX_SCORED_ROWS, Runner
 from lwt_engine.step.scheduler import Scheduler
 from lwt_engine.step.sequence import Chunk, Sequence
@@ -74,6 +75,7 @@ class Engine:
             self.max_context = min(self.max_context, self.pages.max_tokens)
         self.snapshots = Snapshots(self.config.state_bytes, model.ops.device, cache, self.pages)
         self._sampler = runner.sampler
+        self._masks = Masks(runner.sampler, runner.ends)
         self._resumer = Resumer(runner.states, self.pages, self.snapshots, self.scheduler)
         self._admission = Admission(self.scheduler, self._resumer, self.pages)
         self._awaits_pages = False
@@ -124,8 +126,7 @@ class Engine:
             self._resumer.fill(sequence, data)
             return [] if sequence.missing_pages else list(self._begin_reading(sequence))
         except RequestError as error:
-            self._remove(request_id)
-            return [refusal(request_id, error)]
+            return [self._refuse(request_id, error)]
 
     def abort(self, request_id: int) -> None:
         sequence = self.scheduler.running.get(request_id)
@@ -145,13 +146,14 @@ class Engine:
         return dict(updates)
 
     def step(self, others_decoding: bool = False) -> list[Update]:
-        updates = list(self._admit())
+        updates = [self._refuse(*failure) for failure in self._masks.begin_step().items()]
+        updates += self._admit()
         if self.max_context:
             self._admission.grow(self.tokens_per_sync, self.max_context)
         chunks = self.scheduler.schedule(others_decoding)
         self.batch_size = len(chunks)
         self.must_flush = bool(updates) or not all(chunk.sequence.is_decoding for chunk in chunks)
-        self._awaits_pages = bool(self.scheduler.running) and not chunks
+        self._awaits_pages = bool(self.scheduler.running) and not (chunks or self._masks.wait())
         if not chunks:
             return updates
         for tokens in self.runner.run(chunks, self._steps_for(chunks)):
@@ -193,8 +195,7 @@ class Engine:
                 self._resumer.start(sequence, start)
                 yield from self._start(sequence)
             except RequestError as error:
-                self._remove(sequence.request.id)
-                yield refusal(sequence.request.id, error)
+                yield self._refuse(sequence.request.id, error)
 
     def _start(self, sequence: Sequence) -> Iterator[Update]:
         request = sequence.request
@@ -214,14 +215,19 @@ class Engine:
         self._sampler.reset(sequence.slot, sampling, sequence.output)
         if len(sequence.output) < sampling.min_tokens:
             self._sampler.allow(sequence.slot, self.runner.ends, False)
-        if sequence.grammar:
-            sequence.matcher = sequence.matcher or sequence.grammar.after(sequence.output)
-            self._sampler.allow_only(sequence.slot, sequence.matcher.allowed(self.runner.ends))
+        self._masks.start(sequence)
+
+    def _refuse(self, request_id: int, error: RequestError) -> Update:
+        self._remove(request_id)
+        return refusal(request_id, error)
 
     def _remove(self, request_id: int) -> None:
+        scheduler = self.scheduler
+        if sequence := scheduler.running.get(request_id) or scheduler.waiting.get(request_id):
+            self._masks.remove(sequence)
         self.must_flush, self._awaits_pages = True, False
         self._resumer.remove(request_id)
-        self.scheduler.remove(request_id)
+        scheduler.remove(request_id)
 
     def _record(self, chunk: Chunk, update: Update) -> Update:
         sequence, request = chunk.sequence, chunk.sequence.request
@@ -248,11 +254,9 @@ class Engine:
             self._remove(request.id)
         elif sequence.matcher and update.token is not None:
             try:
-                sequence.matcher.advance([update.token])
+                self._masks.advance(sequence, [update.token])
             except RequestError as error:
-                self._remove(request.id)
-                return refusal(request.id, error)
-            self._sampler.allow_only(sequence.slot, sequence.matcher.allowed(self.runner.ends))
+                return self._refuse(request.id, error)
         return update
 
     def _score_tokens(self, chunks: list[Chunk], tokens: list[int]) -> dict[int, Score]:

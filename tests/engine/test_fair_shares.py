@@ -1,6 +1,7 @@
 """Owners share slots and steps, and a sequence that is paused for that gives the same reply."""
 
 from collections import Counter, defaultdict
+from threading import Event
 
 import pytest
 from hypothesis import given
@@ -11,8 +12,9 @@ from msgspec.structs import replace
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Origin, Request, Sampling
 from lwt_engine.shared import chain
-from lwt_engine.shared.grammars import Grammars
+from lwt_engine.shared.grammars import Grammars, thread_of
 from lwt_engine.shared.settings import Budgets
+from lwt_engine.step import masks
 from tests.helpers.support import EOS, TINY, tokens_of
 from tests.helpers.updates import outcome
 
@@ -134,6 +136,22 @@ def test_a_reply_goes_on_under_its_grammar_when_paused_or_sent_again(model, base
     whole = tokens_of(engine.run(request)[1])
     assert tokens_of(engine.run(request, Request(2, [5], 40, ENDLESS, owner="b"))[1]) == whole
     assert tokens_of(engine.run(replace(request, output=whole[:15]))[1]) == whole[15:]
+
+
+def test_a_slow_mask_holds_up_only_its_own_sequence(model, base_folder, monkeypatch):
+    engine = Engine(model, 2, grammars=Grammars(base_folder, TINY))
+    grammar = LLMatcher.grammar_from_regex("[a-f]{12}[0-9]{12}")
+    request = Request(1, [5], 99, Sampling(seed=0), grammar=grammar, owner="a")
+    whole, may_go_on = tokens_of(engine.run(request)[1]), Event()
+    monkeypatch.setattr(masks, "MAX_SECONDS_PER_STEP", 0)
+    engine.add(request)
+    thread_of("a").submit(may_go_on.wait, 60)
+    flood(engine, "b", 1, first_id=2)
+    updates = [update for _ in range(20) for update in engine.step()]
+    assert Counter(update.id for update in updates) == {1: 1, 2: 20}
+    may_go_on.set()
+    engine.abort(2)
+    assert tokens_of(engine.run()[1]) == whole[1:]
 
 
 def test_every_end_token_is_allowed_just_where_a_grammar_may_end(model, base_folder):

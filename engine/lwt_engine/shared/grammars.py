@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -30,27 +31,33 @@ def _thread_with_a_deep_stack() -> ThreadPoolExecutor:
     return thread
 
 
-# One for each owner, so that nobody waits for another's grammar.
-_compilers = defaultdict[str, ThreadPoolExecutor](_thread_with_a_deep_stack)
+_threads = defaultdict[str, ThreadPoolExecutor](_thread_with_a_deep_stack)
+
+
+def thread_of(owner: str) -> ThreadPoolExecutor:
+    """For slow work on grammars. Each owner has one, so that nobody waits for another's."""
+    return _threads[owner]
 
 
 class Matcher:
-    """A place in a grammar. `after` leaves it as it is, so requests can share a start."""
+    """A place in a grammar."""
 
     def __init__(self, matcher: "LLMatcher", config: ModelConfig) -> None:
         self._matcher, self._config = matcher, config
         self._bits = self._next_bits()
+        self.seconds = 0.0
+        """How long it last took to advance."""
 
-    def after(self, tokens: list[int]) -> "Matcher":
+    def copy(self) -> "Matcher":
         own = copy.copy(self)
         own._matcher = self._matcher.deep_copy()
-        if tokens:
-            own.advance(tokens)
         return own
 
     def advance(self, tokens: list[int]) -> None:
+        started = time.perf_counter()
         self._matcher.consume_tokens(tokens)
         self._bits = self._next_bits()
+        self.seconds = time.perf_counter() - started
 
     def allowed(self, end_tokens: Collection[int]) -> np.ndarray:
         """The next token's mask. Every end token is allowed just where the grammar may end."""
@@ -76,7 +83,7 @@ class Grammars:
 
     def compile(self, grammar: str, owner: str = "") -> Future[Matcher]:
         """The grammar's start, or a `RequestError`. Owners share none, or timing would tell."""
-        return _compilers[owner].submit(self._compiled, grammar, owner)
+        return thread_of(owner).submit(self._compiled, grammar, owner)
 
     def _compile(self, grammar: str, _owner: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits

@@ -92,7 +92,7 @@ class Scheduler:
         decodes: list[Sequence] = []
         prefills: list[Sequence] = []
         for sequence in self.running.values():
-            if not sequence.missing_pages:
+            if not (sequence.missing_pages or sequence.awaits_mask):
                 (decodes if sequence.is_decoding else prefills).append(sequence)
         # Beside other owners, one's hundreds of decodes may not make every step long.
         owners = len(self.slots_held)

@@ -20,6 +20,7 @@ class Sequence:
     """Its start, which other sequences share."""
     matcher: Matcher | None = None
     """Its own place in the grammar."""
+    awaits_mask: bool = False
     slot: int = NO_SLOT
     num_computed: int = 0
     """How many tokens of the prompt and the output its state has read."""
