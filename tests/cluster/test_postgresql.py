@@ -21,8 +21,10 @@ from tests.helpers.sessions import (
 )
 from tests.helpers.support import complete, eventually, failed_start
 from tests.sessions.test_changed_models import *  # noqa: F403
+from tests.sessions.test_paged_sessions import *  # noqa: F403
 from tests.sessions.test_stored_responses import *  # noqa: F403
 from tests.store.test_migrations import *  # noqa: F403
+from tests.store.test_pages import *  # noqa: F403
 from tests.store.test_store import *  # noqa: F403
 from tests.store.test_store import empty
 

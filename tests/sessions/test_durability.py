@@ -7,7 +7,8 @@ import resource
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import AsyncMock
+from functools import partial
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
@@ -15,12 +16,20 @@ import pytest
 
 from benchmarks.untrained import write_untrained
 from lwt_server.catalog.catalog import Catalog
+from lwt_server.sessions import export_format
 from lwt_server.sessions.saver import MAX_UNSAVED, Saver
 from lwt_server.store.database import Database
 from lwt_server.store.log import find
 from lwt_server.store.records import ResumeInfo, Session, Snapshot, SnapshotRef
 from lwt_server.store.sqlite import FILE_NAME, LOCK_NAME, SQLite
-from tests.helpers.families import ALPHABET, byte_level, microgpt_json, write_mamba
+from tests.helpers.families import (
+    ALPHABET,
+    TINY_CONFIGS,
+    byte_level,
+    microgpt_json,
+    write_mamba,
+    write_tiny,
+)
 from tests.helpers.sessions import (
     RETRY,
     VERSION_1,
@@ -67,7 +76,7 @@ def write_microgpt(folder):
 
 
 # Each writes a small model, given where, and returns what to serve.
-FAMILIES = {
+FAMILIES = {name: partial(write_tiny, family=name) for name in TINY_CONFIGS} | {
     "lwt": lambda folder: write_untrained(folder, TINY, SPARE_ROWS),
     "mamba2": lambda folder: write_mamba(folder, byte_level, None),
     "microgpt": write_microgpt,
@@ -77,7 +86,7 @@ FAMILIES = {
 @pytest.mark.parametrize(
     ("families", "seed", "in_memory", "on_disk"),
     [
-        pytest.param(list(FAMILIES), 0, 3, 2, id="all"),
+        pytest.param(["lwt", "mamba2", "microgpt", "qwen3_5"], 0, 3, 2, id="together"),
         *(
             pytest.param([family], *case, id=f"{family}-{case[0]}", marks=pytest.mark.slow)
             for family in FAMILIES
@@ -91,7 +100,8 @@ def test_any_mix_scores_as_a_cold_run_and_leaves_nothing_behind(
     sources, data_dir = [FAMILIES[name](tmp_path / name) for name in families], tmp_path / "data"
     models = Catalog(list(map(str, sources)), data_dir).models.values()
     traffic, state = Traffic(models, seed), max(model.config.state_bytes for model in models)
-    budgets = {"memory": in_memory * len(models) * (state + 4096), "disk": on_disk * state}
+    with_pages = max(export_format.snapshot_bytes(model.config, tokens=200) for model in models)
+    budgets = {"memory": in_memory * len(models) * (state + 4096), "disk": on_disk * with_pages}
     flags = [f"--cache-{tier}={size}" for tier, size in budgets.items()]
     for ending in ("terminate", "kill", None):
         with serving(data_dir, *sources, "--slots", "4", *flags) as client:
@@ -110,7 +120,15 @@ def test_any_mix_scores_as_a_cold_run_and_leaves_nothing_behind(
                     delete(client, session)
             eventually(lambda: not any(snapshot_bytes(client).values()))
             eventually(lambda: is_idle(client))
-    for table in ("sessions", "turns", "replies", "snapshots", "snapshot_shares"):
+    for table in (
+        "sessions",
+        "turns",
+        "replies",
+        "snapshots",
+        "snapshot_shares",
+        "pages",
+        "page_ends",
+    ):
         assert sql(data_dir, f"SELECT count(*) FROM {table}") == [(0,)]
 
 
@@ -277,6 +295,6 @@ def test_a_store_that_falls_behind_keeps_each_owners_latest_sessions_waiting():
     for name in names:
         fields = {"id": "s", "model": "m", "tokenizer": "t", "seed": b"", "head": "h"}
         owner, resume = "quiet" if name == b"0" else "busy", ResumeInfo([SnapshotRef(1, name)])
-        saver.note(Session(owner=owner, resume=resume, **fields), model=0, tokens_read=1)
+        saver.note(Session(owner=owner, resume=resume, **fields), model=Mock(), tokens_read=1)
     asyncio.run(saver.flush())
     assert [call.args[1] for call in engine.fetch.call_args_list] == [b"0", *names[10:]]

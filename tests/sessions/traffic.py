@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from lwt_engine.shared.settings import PAGE_SIZE
 from tests.helpers.oracle import oracle_logprobs
 from tests.helpers.sessions import checked, create, delete, export, fork
 from tests.helpers.support import complete
@@ -57,7 +58,11 @@ class Traffic:
     def turn(self, client, session, model):
         log, vocabulary = self.logs[session], model.vocabulary
         words = words_of(vocabulary)
-        prompt = self.random.choices(words[:2], k=self.random.randint(not log, 3))
+        length = self.random.randint(not log, 3)
+        if model.config.kv and len(log) < 3 * PAGE_SIZE and self.random.random() < 0.4:
+            # To about the end of a page.
+            length = max(1, self.random.choice([1, 2]) * PAGE_SIZE - len(log) % PAGE_SIZE - length)
+        prompt = self.random.choices(words[:2], k=length)
         pair = vocabulary.spell(self.random.choices(words, k=2)).decode()
         start = self.random.randrange(len(pair) - 1)
         reply = complete(

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import pytest
+import safetensors.numpy
 from sqlalchemy import MetaData, inspect, select
 from sqlalchemy.exc import DBAPIError
 
@@ -25,6 +26,7 @@ from tests.helpers.sessions import (
     serving,
     store_flags,
 )
+from tests.sessions.test_paged_sessions import assert_goes_on
 
 WRITTEN = VERSION_1 / "two-owners"
 KEY = "fixture-key"
@@ -186,3 +188,12 @@ def test_a_newer_store_is_refused_untouched(new_store):
     with pytest.raises(StartError, match=f"has format {newer}"):
         store.open()
     assert (store.contents(), {p: p.read_bytes() for p in store.folder.iterdir()}) == before
+
+
+@pytest.mark.slow
+def test_a_microgpt_snapshot_from_before_pages_is_rebuilt_from_its_tokens(tmp_path):
+    shutil.copy(VERSION_1 / "microgpt" / FILE_NAME, tmp_path)
+    exported = safetensors.numpy.load_file(VERSION_1 / "microgpt" / "export.safetensors")
+    with serving(tmp_path, "microgpt") as client:
+        assert log_of(client, "s") == (log := exported["tokens"].tolist())
+        assert assert_goes_on(client, "microgpt", "s", log) == 0

@@ -37,7 +37,7 @@ def create_app(sessions: Sessions, access: Access) -> App:
         chat.router(pipeline),
         responses.router(pipeline, sessions),
         session_routes.router(catalog, sessions),
-        tokens.router(catalog),
+        tokens.router(catalog, sessions.engine),
         trace.router(catalog, sessions.engine),
         status.router(catalog, sessions),
         playground.router(),

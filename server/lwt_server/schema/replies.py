@@ -179,6 +179,8 @@ class Model(TypedDict):
     created: int
     owned_by: str
     root: str
+    max_model_len: int | None
+    context_length: int | None
 
 
 class Models(TypedDict):

@@ -12,12 +12,16 @@ from msgspec import Meta, Struct
 from safetensors import SafetensorError
 
 from lwt_engine.shared import chain
-from lwt_engine.shared.configs.base import ModelConfig
+from lwt_engine.shared.configs.base import KVSpec, ModelConfig
+from lwt_engine.shared.settings import PAGE_SIZE
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_SESSION_TOKENS
+from lwt_server.sessions.pages import page_bytes_of, pages_for
 
 FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 1 << 16
+MAX_PAGED_BYTES = 128 << 20
+"""Of a state and its pages, since a file is held in memory. Past it, only tokens are exported."""
 
 Count = Annotated[int, Meta(ge=0, lt=2**30)]
 
@@ -43,15 +47,19 @@ class Export:
     header: Header
     packed_tokens: bytes
     state: np.ndarray | None
+    pages: np.ndarray | None = None
 
     @property
     def size(self) -> int:
-        return len(self.packed_tokens) + (0 if self.state is None else self.state.nbytes)
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        tokens = np.frombuffer(self.packed_tokens, "<i4")
+        named = {"tokens": tokens, "state": self.state, "pages": self.pages}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def encode(self) -> bytes:
-        tensors: dict[str, np.ndarray] = {"tokens": np.frombuffer(self.packed_tokens, "<i4")}
-        if self.state is not None:
-            tensors["state"] = self.state
+        tensors = self._tensors()
         fields = msgspec.structs.asdict(self.header)
         fields |= msgspec.structs.asdict(_Format("lwt-session", FORMAT_VERSION))
         metadata = {key: str(value) for key, value in fields.items()}
@@ -67,14 +75,16 @@ class Export:
         is_checked = metadata["version"] != "1" or "checksum" in metadata
         if is_checked and metadata.pop("checksum", None) != checksum(metadata, tensors):
             raise invalid("it is damaged: its checksum does not match its contents")
-        tokens, state = tensors.pop("tokens", None), tensors.pop("state", None)
+        tokens, state, pages = (tensors.pop(name, None) for name in ("tokens", "state", "pages"))
         if tensors or tokens is None or tokens.dtype != np.int32 or tokens.ndim != 1:
-            raise invalid("it must hold `tokens`, a list of int32, and nothing else but `state`")
+            raise invalid(
+                "it must hold `tokens`, of int32, and nothing else but `state` and `pages`"
+            )
         if len(tokens) > MAX_SESSION_TOKENS:
             raise invalid(f"it has more than {MAX_SESSION_TOKENS} tokens")
         if state is not None and not 0 < header.consumed <= len(tokens):
             raise invalid("its state claims to have read other tokens than it has")
-        return cls(header, tokens.tobytes(), state)
+        return cls(header, tokens.tobytes(), state, pages)
 
     def check(self, config: ModelConfig, tokenizer: str) -> None:
         if self.header.tokenizer != tokenizer:
@@ -91,19 +101,42 @@ class Export:
             raise invalid(f"its state is not float32 of shape {list(config.state_shape)}")
         if not np.isfinite(self.state).all():
             raise invalid("its state holds NaN or infinity")
+        if config.kv is None:
+            if self.pages is not None:
+                raise invalid("it has pages, and this model has none")
+            return
+        dtype, shape = config.kv.dtype, pages_shape(config.kv, self.header.consumed)
+        if self.pages is None or self.pages.dtype != dtype or self.pages.shape != shape:
+            raise invalid(f"its pages are not {dtype} of shape {list(shape)}")
+        if not np.isfinite(self.pages).all():
+            raise invalid("its pages hold NaN or infinity")
 
 
 def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
     """SHA-256 of the other metadata, as compact JSON, and of the tensors' bytes, all by name."""
     digest = hashlib.sha256(msgspec.json.encode(metadata, order="sorted"))
     for name in sorted(tensors):
-        digest.update(np.ascontiguousarray(tensors[name]).data)
+        digest.update(np.ascontiguousarray(tensors[name]).ravel().data)
     return digest.hexdigest()
 
 
-def max_bytes(configs: Iterable[ModelConfig]) -> int:
-    state_bytes = max(config.state_bytes for config in configs)
-    return _MAX_HEADER_BYTES + MAX_SESSION_TOKENS * chain.TOKEN_BYTES + state_bytes
+def pages_shape(kv: KVSpec, tokens: int) -> tuple[int, ...]:
+    return pages_for(tokens), kv.layers, 2, kv.heads, PAGE_SIZE * kv.head_dim
+
+
+def snapshot_bytes(config: ModelConfig, tokens: int) -> int:
+    return config.state_bytes + pages_for(tokens) * page_bytes_of(config)
+
+
+def max_bytes(configs: Iterable[ModelConfig], tokens: int = MAX_SESSION_TOKENS) -> int:
+    """Of the export of a session of that length."""
+    snapshots = (
+        min(snapshot_bytes(config, min(tokens, config.max_context or 0)), MAX_PAGED_BYTES)
+        if config.kv
+        else config.state_bytes
+        for config in configs
+    )
+    return _MAX_HEADER_BYTES + tokens * chain.TOKEN_BYTES + max(snapshots, default=0)
 
 
 def invalid(cause: str) -> ApiError:

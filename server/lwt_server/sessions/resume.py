@@ -8,10 +8,12 @@ from functools import partial
 from lwt_engine.messages import Origin
 from lwt_engine.shared import chain
 from lwt_server import limits
+from lwt_server.catalog.catalog import ServedModel
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
 from lwt_server.generation.generation import Generation
 from lwt_server.generation.job import Context, Job
+from lwt_server.sessions.pages import page_bytes_of, read_pages
 from lwt_server.store import transactions
 from lwt_server.store.database import Database
 from lwt_server.store.records import Session
@@ -53,7 +55,7 @@ class Resumer:
         # A snapshot holds no logits, so the log's last token may have to be read again.
         needs_logits = prompt.scored or not prompt.tokens
         max_length = max(0, session.length - 1) if needs_logits else session.length
-        reload = partial(self._stored_context, session, job.model.index, max_length, referrer)
+        reload = partial(self._stored_context, session, job.model, max_length, referrer)
 
         async def attempt(context: Context) -> Generation | None:
             resumed = replace(job, prompts=[replace(prompt, context=context)])
@@ -71,18 +73,21 @@ class Resumer:
         raise ApiError(503, _RESTARTED)
 
     async def _stored_context(
-        self, session: Session, model: int, max_length: int, referrer: str
+        self, session: Session, model: ServedModel, max_length: int, referrer: str
     ) -> Context:
-        fingerprint = self._engine.fingerprint(model)
+        fingerprint = self._engine.fingerprint(model.index)
         start = await self._database.read(
             transactions.starting_point, session, fingerprint, max_length
         )
-        if self._engine.fingerprint(model) != fingerprint:
+        if self._engine.fingerprint(model.index) != fingerprint:
             raise ApiError(503, _RESTARTED)
-        return _context(start, referrer)
+        context, page_bytes = _context(start, referrer), page_bytes_of(model.config)
+        if start.snapshot and page_bytes:
+            reader = partial(read_pages, self._database, start.snapshot, page_bytes)
+            return replace(context, read_pages=reader)
+        return context
 
 
 def _context(start: StartingPoint, referrer: str) -> Context:
-    state = None if start.state is None else memoryview(start.state)
-    origin = Origin(start.ref.name, start.ref.length == 0, referrer, state)
+    origin = Origin(start.ref.name, start.ref.length == 0, referrer, start.state)
     return Context(origin, start.ref.length, chain.unpack(start.packed_tokens))

@@ -6,8 +6,10 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from lwt_server.catalog.catalog import ServedModel
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
+from lwt_server.sessions.pages import PageSource, page_bytes_of, save_with_pages, write_in_room
 from lwt_server.store import snapshots
 from lwt_server.store.database import Database
 from lwt_server.store.records import Session, Snapshot
@@ -25,7 +27,7 @@ _RESERVE_BYTES = 256 << 20
 class _Unsaved(NamedTuple):
     tokens: int
     due: float
-    model: int
+    model: ServedModel
     session: Session
 
 
@@ -35,7 +37,7 @@ class Saver:
         self._database, self._engine = database, engine
         self._unsaved: dict[str, _Unsaved] = {}
 
-    def note(self, session: Session, model: int, tokens_read: int) -> None:
+    def note(self, session: Session, model: ServedModel, tokens_read: int) -> None:
         earlier = self._unsaved.get(session.key)
         tokens = tokens_read + (earlier.tokens if earlier else 0)
         due = 0 if tokens >= _URGENT_TOKENS else time.monotonic() + _QUIET_SECONDS
@@ -63,12 +65,19 @@ class Saver:
         if unsaved := self._unsaved.get(session.key):
             await self._save(unsaved)
 
-    async def store(self, session: Session, snapshot: Snapshot) -> None:
+    async def store(
+        self, session: Session, snapshot: Snapshot, pages: PageSource | None = None
+    ) -> None:
         """If there is room. The log alone is enough, so a failure is only logged."""
         assert session.head
         with contextlib.suppress(ApiError):
             budget = await self.make_room()
-            await self._database.write(snapshots.put, session.owner, session.head, snapshot, budget)
+            if pages:
+                await save_with_pages(self._database, session, snapshot, pages, budget)
+            else:
+                await write_in_room(
+                    self._database, snapshots.put, session.owner, session.head, snapshot, budget
+                )
 
     async def make_room(self) -> int:
         """Keep to the budget, or to less on a disk that is filling up; return that amount."""
@@ -80,11 +89,21 @@ class Saver:
             pass
         return budget
 
-    async def fetch(self, session: Session, model: int) -> Snapshot | None:
+    async def fetch(self, session: Session, model: ServedModel) -> Snapshot | None:
         for ref in session.resume.snapshots:
-            if ref.length and (found := await self._engine.fetch(model, ref.name)):
+            if ref.length and (found := await self._engine.fetch(model.index, ref.name)):
                 return Snapshot(ref, *found)
         return None
+
+    def pages_of(self, snapshot: Snapshot, model: ServedModel) -> PageSource | None:
+        """Of one that was fetched."""
+
+        async def fetch(first: int, count: int) -> bytearray | None:
+            if self._engine.fingerprint(model.index) != snapshot.fingerprint:
+                return None
+            return await self._engine.fetch_pages(model.index, snapshot.ref.name, first, count)
+
+        return PageSource(page_bytes_of(model.config), fetch) if model.config.kv else None
 
     def _queue(self, unsaved: _Unsaved) -> None:
         """Whoever has the most waiting gives way, with the one that has waited longest."""
@@ -106,7 +125,7 @@ class Saver:
     async def _save(self, unsaved: _Unsaved) -> None:
         session = unsaved.session
         if session.head and (snapshot := await self.fetch(session, unsaved.model)):
-            await self.store(session, snapshot)
+            await self.store(session, snapshot, self.pages_of(snapshot, unsaved.model))
         # Only now, so that a flush redoes a save that was cancelled.
         if self._unsaved.get(session.key) is unsaved:
             self.discard(session)

@@ -1,12 +1,14 @@
 """Creating, forking, reading and deleting sessions."""
 
 import asyncio
+import contextlib
 from typing import Literal, NamedTuple
 
 from lwt_engine.shared import chain
 from lwt_server.catalog.catalog import Catalog, ServedModel
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
+from lwt_server.sessions import pages
 from lwt_server.sessions.claims import Claims
 from lwt_server.sessions.models import SessionModels
 from lwt_server.sessions.saver import Saver
@@ -101,11 +103,16 @@ class Sessions:
         return spelled.decode(errors="replace"), session.length - len(tokens)
 
     async def scrub(self) -> None:
-        """While another process reads the store this fails, and is tried again."""
-        if self._needs_scrub:
-            self._needs_scrub = False
-            if not await self.database.scrub():
-                self._needs_scrub = True
+        """What deletions have left. If the store is busy or away, the sweeper tries again."""
+        if not self._needs_scrub:
+            return
+        self._needs_scrub = is_done = False
+        try:
+            with contextlib.suppress(ApiError):
+                await pages.collect(self.database)
+                is_done = await self.database.scrub()
+        finally:
+            self._needs_scrub |= not is_done
 
 
 def _new_id() -> str:

@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 
 from lwt_server.errors import ApiError
+from lwt_server.sessions import pages
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.store import responses
 
@@ -14,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 3600
 _LOG_SECONDS = 60
+# For the pages of saves that crashed.
+_COLLECT_SECONDS = 60
 
 
 class Sweeper:
@@ -36,6 +39,8 @@ class Sweeper:
                         await self._sweep()
                     elif self._sessions.has_new_responses:
                         await self._evict()
+                    if second % _COLLECT_SECONDS == 0:
+                        await pages.collect(self._database)
                 if self._unlogged and second >= next_log:
                     self._log_evictions()
                     next_log = second + _LOG_SECONDS

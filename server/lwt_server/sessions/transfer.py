@@ -1,13 +1,23 @@
 """Exports a session as a file, and makes a session of one."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from lwt_engine.shared import chain
 from lwt_server.catalog.catalog import ServedModel
-from lwt_server.sessions.export_format import Export, Header
+from lwt_server.generation.job import LostPagesError
+from lwt_server.offload import offload
+from lwt_server.sessions.export_format import (
+    MAX_PAGED_BYTES,
+    Export,
+    Header,
+    pages_shape,
+    snapshot_bytes,
+)
+from lwt_server.sessions.pages import PageSource, page_bytes_of, pages_for, read_pages
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.store import snapshots, transactions
 from lwt_server.store.records import (
@@ -21,6 +31,11 @@ from lwt_server.store.records import (
 )
 
 
+class _Found(NamedTuple):
+    snapshot: Snapshot
+    pages: bytes | bytearray | memoryview
+
+
 async def export_session(
     sessions: Sessions, owner: str, session_id: str, with_state: bool
 ) -> Export:
@@ -29,15 +44,40 @@ async def export_session(
     weights = sessions.models.last_weights.get(ModelName(session.model, session.tokenizer), "")
     header = Header(session.model, session.tokenizer, session.turn, weights)
     if with_state and (model := sessions.models.served_for(session)):
-        fingerprint = sessions.engine.fingerprint(model.index)
-        snapshot = await sessions.saver.fetch(session, model.index) or await sessions.database.read(
-            snapshots.latest, session, fingerprint
-        )
-        if snapshot:
+        config = model.config
+        if config.kv and snapshot_bytes(config, session.length) > MAX_PAGED_BYTES:
+            return Export(header, tokens, None)
+        found = await _from_engine(sessions, session, model)
+        if found := found or await _from_store(sessions, session, model):
+            snapshot, data = found
             header = replace(header, weights=snapshot.fingerprint, consumed=snapshot.ref.length)
-            state = np.frombuffer(snapshot.state, "<f4").reshape(model.config.state_shape)
-            return Export(header, tokens, state)
+            state, pages = np.frombuffer(snapshot.state, "<f4").reshape(config.state_shape), None
+            if kv := config.kv:
+                pages = np.frombuffer(data, kv.dtype).reshape(pages_shape(kv, header.consumed))
+            return Export(header, tokens, state, pages)
     return Export(header, tokens, None)
+
+
+async def _from_engine(sessions: Sessions, session: Session, model: ServedModel) -> _Found | None:
+    if (snapshot := await sessions.saver.fetch(session, model)) is None:
+        return None
+    if (source := sessions.saver.pages_of(snapshot, model)) is None:
+        return _Found(snapshot, b"")
+    data = await source.fetch(0, pages_for(snapshot.ref.length))
+    return None if data is None else _Found(snapshot, data)
+
+
+async def _from_store(sessions: Sessions, session: Session, model: ServedModel) -> _Found | None:
+    fingerprint, data = sessions.engine.fingerprint(model.index), bytearray()
+    if (snapshot := await sessions.database.read(snapshots.latest, session, fingerprint)) is None:
+        return None
+    if page_bytes := page_bytes_of(model.config):
+        try:
+            async for batch in read_pages(sessions.database, snapshot, page_bytes):
+                data += batch
+        except LostPagesError:
+            return None
+    return _Found(snapshot, data)
 
 
 async def import_session(
@@ -47,8 +87,8 @@ async def import_session(
     fingerprint = sessions.engine.fingerprint(model.index)
     if export.header.weights != fingerprint:
         # The first turn reads the tokens, as after any change of weights.
-        export = dataclasses.replace(export, state=None)
-    export.check(model.config, model.vocabulary.fingerprint)
+        export = dataclasses.replace(export, state=None, pages=None)
+    await offload(lambda: export.check(model.config, model.vocabulary.fingerprint), export.size)
     # Nothing proves that the state follows from the tokens, so it gets a chain of its own.
     empty = empty_session(owner, session_id, model, chain.seed(owner, import_id=new_key()))
     tokens = export.packed_tokens
@@ -60,8 +100,17 @@ async def import_session(
     if export.state is not None and session.head:
         length = export.header.consumed
         ref = SnapshotRef(length, chain.extend(empty.seed, tokens[: length * chain.TOKEN_BYTES]))
-        await sessions.saver.store(session, Snapshot(ref, fingerprint, export.state.tobytes()))
+        snapshot = Snapshot(ref, fingerprint, export.state.tobytes())
+        pages = None if export.pages is None else _source_of(export.pages)
+        await sessions.saver.store(session, snapshot, pages)
     return session
+
+
+def _source_of(pages: np.ndarray) -> PageSource:
+    async def fetch(first: int, count: int) -> memoryview:
+        return pages[first : first + count].ravel().view(np.uint8).data
+
+    return PageSource(pages[0].nbytes, fetch)
 
 
 def _model_for(sessions: Sessions, header: Header, name: str | None) -> ServedModel:

@@ -88,7 +88,7 @@ class Turn:
         self._sessions.has_new_responses |= after.kind == "response"
         usage = self.usage
         tokens_read = usage.prompt_tokens - usage.cached_tokens + usage.completion_tokens
-        self._sessions.saver.note(after, self.model.index, tokens_read)
+        self._sessions.saver.note(after, self.model, tokens_read)
         return []
 
     async def _write(self, deltas: list[Delta]) -> Session:

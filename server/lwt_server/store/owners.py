@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, func, inspect, select
 
 from lwt_server.flags.keys import KEYLESS_OWNER, Key, is_hashed_owner
-from lwt_server.store import log, shares
+from lwt_server.store import log, pages, shares
 from lwt_server.store.dialect import Dialect
 from lwt_server.store.offline import explaining_failures
 from lwt_server.store.records import Session, seed_after_handover
@@ -68,8 +68,12 @@ def sizes(connection: Connection) -> dict[str, Sizes]:
         .group_by(sessions.c.owner)
     )
     reply_bytes = {owner: int(size) for owner, size in connection.execute(of_replies)}
+    page_bytes = pages.sizes(connection) if inspect(connection).has_table("pages") else {}
     return {
-        owner: Sizes(log_bytes + reply_bytes.get(owner, 0), int(snapshot_bytes or 0))
+        owner: Sizes(
+            log_bytes + reply_bytes.get(owner, 0),
+            int(snapshot_bytes or 0) + page_bytes.get(owner, 0),
+        )
         for owner, log_bytes, snapshot_bytes in connection.execute(of_turns)
     }
 
@@ -92,9 +96,12 @@ def delete(dialect: Dialect, owner: str) -> None:
         with dialect.transaction("alone") as connection:
             deadline = time.monotonic() + _DELETING_SECONDS
             while time.monotonic() < deadline:
-                if (session := _any_session(connection, owner)) is None:
+                if session := _any_session(connection, owner):
+                    log.delete(connection, session)
+                elif pages.collect(connection):
+                    break
+                else:
                     return
-                log.delete(connection, session)
         time.sleep(_PAUSE_SECONDS)
 
 

@@ -100,6 +100,8 @@ class Snapshot(Struct, frozen=True):
     ref: SnapshotRef
     fingerprint: str
     state: bytes | bytearray
+    turn: str | None = None
+    """Where it is stored, if it came from the store."""
 
 
 class Idempotency(NamedTuple):

@@ -4,12 +4,20 @@ An owner may use all that is free. When a budget runs short, whoever holds the m
 each is sure of an equal share.
 """
 
-from typing import Any
+from collections import Counter
 
 from sqlalchemy import Connection, func, select
 
+from lwt_server.store.pages import sizes as sizes_of_pages
 from lwt_server.store.records import Session
-from lwt_server.store.tables import replies, response_shares, sessions, snapshot_shares, turns
+from lwt_server.store.tables import (
+    pages,
+    replies,
+    response_shares,
+    sessions,
+    snapshot_shares,
+    turns,
+)
 
 # About what their rows and indexes take beside their contents.
 RESPONSE_OVERHEAD, TURN_OVERHEAD = 768, 256
@@ -60,7 +68,8 @@ def recount_responses(connection: Connection) -> None:
 
 def hand_over(connection: Connection, giver: str, recipient: str) -> None:
     """After the giver's sessions and responses have become the recipient's."""
-    connection.execute(snapshot_shares.update().filter_by(owner=giver).values(owner=recipient))
+    for table in snapshot_shares, pages:
+        connection.execute(table.update().filter_by(owner=giver).values(owner=recipient))
     recount_responses(connection)
 
 
@@ -69,12 +78,12 @@ def snapshot_to_evict(connection: Connection, incoming: dict[str, int]) -> str |
     owner, size, saved_at = snapshot_shares.c["owner", "size", "saved_at"]
     totals = select(owner, func.sum(size).label("size"), func.min(saved_at).label("oldest"))
 
-    def held(row: Any) -> int:
-        return int(row.size) + incoming.get(row.owner, 0)
-
-    rows = connection.execute(totals.group_by(owner))
-    largest = max(rows, key=lambda row: (held(row), -row.oldest), default=None)
-    if largest is None or held(largest) < max(incoming.values(), default=0):
+    rows = connection.execute(totals.group_by(owner)).all()
+    held = Counter(incoming)
+    held.update(sizes_of_pages(connection))
+    held.update({row.owner: int(row.size) for row in rows})
+    largest = max(rows, key=lambda row: (held[row.owner], -row.oldest), default=None)
+    if largest is None or any(held[largest.owner] < held[newcomer] for newcomer in incoming):
         return None
     oldest = select(snapshot_shares.c.turn).filter_by(owner=largest.owner, saved_at=largest.oldest)
     turn: str | None = connection.scalar(oldest)

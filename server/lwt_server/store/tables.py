@@ -112,6 +112,38 @@ snapshot_shares = Table(
     Index("snapshot_shares_by_age", "owner", "saved_at", "size"),
 )
 
+# A tree of the keys and values that snapshots have beside their states. See `pages.py`.
+pages = Table(
+    "pages",
+    metadata,
+    Column("key", _Name, primary_key=True),
+    Column("parent", ForeignKey("pages.key"), index=True),
+    Column("number", Integer, nullable=False),
+    Column("owner", _Name, nullable=False),
+    Column("name", LargeBinary, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Index("pages_by_name", "owner", "name", "size"),
+)
+
+page_contents = Table(
+    "page_contents",
+    metadata,
+    Column("page", ForeignKey("pages.key", ondelete="CASCADE"), primary_key=True),
+    Column("checksum", BigInteger, nullable=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# The last page of a snapshot, or of a save for a turn. However those go, the end stays, loose.
+page_ends = Table(
+    "page_ends",
+    metadata,
+    Column("key", _Name, primary_key=True),
+    Column("page", ForeignKey("pages.key"), index=True),
+    Column("snapshot", ForeignKey("snapshots.turn", ondelete="SET NULL"), index=True),
+    Column("saving", ForeignKey("turns.key", ondelete="SET NULL"), index=True),
+    Column("held_until", BigInteger, nullable=False),
+)
+
 # What each owner's responses take, with all the history that they need.
 response_shares = Table(
     "response_shares",
@@ -137,6 +169,7 @@ vocabularies = Table(
     Column("token_texts", LargeBinary, nullable=False),
 )
 
-# States do not compress.
-_uncompressed = DDL("ALTER TABLE snapshots ALTER state SET STORAGE EXTERNAL")  # type: ignore[no-untyped-call]
-event.listen(snapshots, "after_create", _uncompressed.execute_if(dialect="postgresql"))
+# Neither compresses.
+for _column in snapshots.c.state, page_contents.c.content:
+    _uncompressed = DDL(f"ALTER TABLE %(table)s ALTER {_column.name} SET STORAGE EXTERNAL")  # type: ignore[no-untyped-call]
+    event.listen(_column.table, "after_create", _uncompressed.execute_if(dialect="postgresql"))

@@ -7,7 +7,16 @@ from sqlalchemy import Connection
 
 from lwt_engine.shared import chain
 from lwt_server.store import log, shares, snapshots
-from lwt_server.store.records import Kind, NewTurn, Session, SnapshotRef, StoredReply, new_key, now
+from lwt_server.store.records import (
+    Kind,
+    NewTurn,
+    Session,
+    Snapshot,
+    SnapshotRef,
+    StoredReply,
+    new_key,
+    now,
+)
 
 
 class StartingPoint(NamedTuple):
@@ -15,8 +24,12 @@ class StartingPoint(NamedTuple):
 
     ref: SnapshotRef
     packed_tokens: bytes
-    state: bytes | bytearray | None = None
+    snapshot: Snapshot | None = None
     """None if it is the empty state, or if the engine should have it."""
+
+    @property
+    def state(self) -> memoryview | None:
+        return memoryview(self.snapshot.state) if self.snapshot else None
 
 
 def find_with_reply(
@@ -45,7 +58,7 @@ def starting_point(
     tokens = log.tokens_from(connection, session, snapshot.ref.length)
     # Its stored name may be one that a former owner can reach.
     ref = SnapshotRef(snapshot.ref.length, chain.extend(session.seed, snapshot.ref.name))
-    return StartingPoint(ref, tokens, snapshot.state)
+    return StartingPoint(ref, tokens, snapshot)
 
 
 def commit_turn(

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from lwt_engine.shared.chain import TOKEN_BYTES
 from lwt_server.api.choices import page
 from lwt_server.api.events import Json
 from lwt_server.api.routing import StrictRoute, read_body, transfer_of
@@ -71,8 +70,8 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
     ) -> Response:
         # Before it is built, or many at once would all be in memory.
         session = await sessions.database.read(log.find, owner, session_id)
-        state_bytes = max(model.config.state_bytes for model in catalog.models.values())
-        transfer_of(request).hold(session.length * TOKEN_BYTES + (state_bytes if state else 0))
+        configs = [model.config for model in catalog.models.values()] if state else []
+        transfer_of(request).hold(export_format.max_bytes(configs, session.length))
         export = await transfer.export_session(sessions, owner, session_id, with_state=state)
         data = await offload(export.encode, export.size)
         # Only an id that passed `SessionId` gets this far, so it is safe in a header.

@@ -50,22 +50,28 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         text = prometheus_client.generate_latest()
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
+    def describe(model: ServedModel) -> Json:
+        return _describe(model, engine.max_context(model))
+
     @routes.get("/v1/models", response_model=replies.Models)
     async def list_models() -> Json:
-        return {"object": "list", "data": [_describe(model) for model in catalog.models.values()]}
+        return {"object": "list", "data": [describe(model) for model in catalog.models.values()]}
 
     @routes.get("/v1/models/{model:path}", response_model=replies.Model | replies.Models)
     async def get_model(model: str) -> Json:
-        return _describe(catalog.find(model)) if model else await list_models()
+        return describe(catalog.find(model)) if model else await list_models()
 
     return routes
 
 
-def _describe(model: ServedModel) -> Json:
+def _describe(model: ServedModel, max_context: int | None) -> Json:
     return {
         "id": model.name,
         "object": "model",
         "created": model.created,
         "owned_by": "lwt-server",
         "root": model.name,
+        # Clients look for one or the other: vLLM's name, and OpenRouter's.
+        "max_model_len": max_context,
+        "context_length": max_context,
     }

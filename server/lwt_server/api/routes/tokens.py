@@ -6,6 +6,7 @@ from lwt_server.api.events import Json
 from lwt_server.api.routing import JsonRoute
 from lwt_server.api.transport import json_reply
 from lwt_server.catalog.catalog import Catalog
+from lwt_server.engine_link.client import EngineClient
 from lwt_server.limits import MAX_PROMPT_TOKENS, check_window
 from lwt_server.offload import offload
 from lwt_server.pipeline.jobs import check_ids
@@ -13,13 +14,13 @@ from lwt_server.schema import replies
 from lwt_server.schema.tokens import DetokenizeBody, TokenizeBody
 
 
-def router(catalog: Catalog) -> APIRouter:
+def router(catalog: Catalog, engine: EngineClient) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.post("/tokenize", responses={200: {"model": replies.Tokens}})
     async def tokenize(body: TokenizeBody) -> Response:
         model = catalog.find(body.model)
-        vocabulary, window = model.vocabulary, model.config.max_context
+        vocabulary, window = model.vocabulary, engine.max_context(model)
 
         def work() -> Response:
             opening = vocabulary.opening if body.add_special_tokens else []
