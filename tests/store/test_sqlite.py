@@ -94,6 +94,8 @@ def test_no_transaction_leaves_its_data_to_the_cycle_collector(database):
     try:
         for _ in range(4):
             asyncio.run(traffic())
+        # Or a thread may still hold its last call.
+        database.close()
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
