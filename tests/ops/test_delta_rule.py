@@ -78,3 +78,8 @@ def test_results_do_not_depend_on_how_a_text_is_cut_into_steps(key_size, value_s
         return torch.cat(results), states
 
     assert_close(read(1, 1, 2, 5, 1, 13), read(23), atol=0, rtol=0)
+
+
+def test_keys_too_long_for_the_cpu_are_refused():
+    with pytest.raises(ValueError, match="up to 512 channels"):
+        assert_follows_the_rule(CpuOps(2), [1], (1, 1), 513, 4, decay=1)

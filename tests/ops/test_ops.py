@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from lwt_engine.diagnostics.calls import Rows, Weight, call_op
+from lwt_engine.ops import quantization
+from lwt_engine.ops.cpu import matmul, panels
 from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.interface import Batch, Experts, Norm
 from lwt_engine.ops.reference import ReferenceOps
@@ -36,6 +38,26 @@ def test_linear(kernels, rows, inputs, outputs, with_norm, with_residual):
     norm = Norm(noise(inputs), 1e-5) if with_norm else None
     residual = Rows(noise(rows + SPARE, outputs)) if with_residual else None
     assert_matches(kernels, "linear", rows, x, matrix(outputs, inputs), norm, residual)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int8])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 4100), (66, 4100), (140, 9001)])
+def test_slicing_deep_inputs_changes_no_bit(monkeypatch, dtype, rows, inputs):
+    x, weight = Rows(noise(rows, inputs)), Weight(matrix(70, inputs).values, dtype)
+    call = "linear", rows, x, weight, None, Rows(noise(rows, 70))
+    sliced, _ = call_op(CpuOps(2), *call)
+    monkeypatch.setattr(matmul, "slice_size", lambda weight: weight.size)
+    assert torch.equal(sliced, call_op(CpuOps(2), *call)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("shape", [(200, 70), (3, 130, 65)])
+def test_packing_in_pieces_changes_no_bit(monkeypatch, dtype, shape):
+    weight = noise(*shape).bfloat16()
+    whole = CpuOps(2).pack(weight, dtype)
+    for module in panels, quantization:
+        monkeypatch.setattr(module, "ELEMENTS_AT_ONCE", 1000)
+    assert torch.equal(CpuOps(2).pack(weight, dtype).data, whole.data)
 
 
 @pytest.mark.parametrize("rows", [1, 9])
@@ -112,7 +134,7 @@ def recurrences(draw, lengths):
     lengths = draw(lengths)
     rows, grid = sum(lengths) + SPARE, (2, 3)
     key_size = draw(st.sampled_from([1, 24, 64]))
-    value_size = draw(st.sampled_from([5, 16, 64, 72]))
+    value_size = draw(st.sampled_from([5, 16, 32, 64, 72, 110]))
 
     def shared(size):
         axes = [draw(st.sampled_from([1, n])) for n in grid]
@@ -188,7 +210,14 @@ def test_narrow_vectors_on_the_oldest_x86():
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     files = [
         __file__.replace("test_ops", name)
-        for name in ("test_ops", "test_small_ops", "test_int8", "test_sampling")
+        for name in (
+            "test_ops",
+            "test_small_ops",
+            "test_int8",
+            "test_sampling",
+            "test_attention",
+            "test_delta_rule",
+        )
     ]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "not chunked and not gpu"]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from lwt_engine.diagnostics.calls import Rows, call_op
 from lwt_engine.messages import Sampling
+from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_engine.ops.interface import CPU, NOT_FINITE
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.step.sampler import Sampler
-from tests.helpers.op_cases import given_on_kernels
+from tests.helpers.op_cases import given_on_kernels, noise
 
 LAST_DRAW = 1 - 2**-24
 ODDS = torch.tensor([0.1, 0.4, 0.2, 0.3])
@@ -110,3 +111,13 @@ def test_the_kernel_draws_what_the_reference_does(kernels, vocab, sampling, seed
     expected, expected_state = sample(ReferenceOps(), logits, sampling, draws, counts, banned=[1])
     assert torch.equal(ours, expected)
     assert torch.equal(our_state.counts.cpu(), expected_state.counts)
+
+
+@pytest.mark.parametrize("vocab", [248_320, 50_288])
+@pytest.mark.parametrize("settings", [{"top_k": 20}, {"top_p": 0.8}, {"top_k": 700, "top_p": 0.95}])
+def test_a_large_vocabulary_on_the_cpu(vocab, settings):
+    logits, draws = 4 * noise(vocab), torch.linspace(0.01, 0.99, 7)
+    logits[-1] = logits[0] = logits.max()
+    ours, _ = sample(CpuOps(2), logits, Sampling(**settings), draws)
+    assert torch.equal(ours, sample(ReferenceOps(), logits, Sampling(**settings), draws)[0])
+    assert (ours[0], ours[-1]) == (0, vocab - 1)

@@ -40,7 +40,6 @@ from lwt_engine.ops.interface import (
 
 # Rows in a grid cell: enough to outweigh claiming it, few enough to share the work out.
 _ROWWISE_ROWS = 8
-_MATMUL_ROWS = 66
 _RECURRENCE_ROWS = 4
 _CHANNEL_BLOCK = 512
 
@@ -87,7 +86,7 @@ class CpuOps:
         gate_bias: Tensor | None = None,
     ) -> Tensor:
         product = self._product(x, weight, norm, residual)
-        self._program.add(matmul.linear, product, _MATMUL_ROWS, weight.count, weight.data)
+        self._program.add(matmul.linear, product, matmul.MAX_ROWS, weight.count, weight.data)
         out: Tensor = product.out
         if gate_bias is not None:
             size = len(gate_bias)
@@ -283,12 +282,25 @@ class CpuOps:
 
     def sample(self, logits: Tensor, slots: Tensor, draws: Tensor, state: SamplerState) -> Tensor:
         rows, vocab = logits.shape
-        scratch = self._program.empty(rows, vocab)
-        tokens = self._program.empty(rows, dtype=torch.int64)
+        # Rows take turns with a few columns' scratch space, which then stays in cache.
+        empty, columns = self._program.empty, min(rows, 2 * self.threads)
+        tokens, blocks = empty(rows, dtype=torch.int64), sampling.max_blocks(vocab)
         arguments = sampling.Sample(
-            logits, logits.stride(0), vocab, slots, draws, scratch, tokens, **vars(state)
+            logits=logits,
+            stride=logits.stride(0),
+            vocab=vocab,
+            slots=slots,
+            draws=draws,
+            columns=columns,
+            weights=empty(columns, vocab),
+            peaks=empty(columns, blocks),
+            first_tokens=empty(columns, blocks, dtype=torch.int64),
+            tokens=tokens,
+            **vars(state),
         )
-        self._program.add(sampling.sample, arguments, 1)
+        self._program.add(
+            sampling.sample, arguments, ALL_ROWS, repeats_per_row=1, max_repeats=columns
+        )
         return tokens
 
     def _product(
@@ -311,7 +323,7 @@ class CpuOps:
         elif norm is not None:
             x = self.normalize(x, norm, x.shape[1])
         out = self._program.empty(len(x), weight.outputs)
-        matrix = weight.data, weight.size, weight.inputs, weight.outputs
+        matrix = weight.data, weight.size, matmul.slice_size(weight), weight.outputs
         return matmul.Product(x, x.stride(0), *matrix, _dense(residual), out)
 
 

@@ -4,6 +4,7 @@ Every output is summed in the same order whatever the tile, so a row's result do
 on the rows beside it.
 """
 
+import math
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from lwt_engine.ops.cpu.integers import (
 )
 from lwt_engine.ops.cpu.intrinsics import at, is_null, prefetch, prefetch_for_later, stack_floats
 from lwt_engine.ops.cpu.jit import Counts, Floats, Indices, Kernel, Weights, inline
+from lwt_engine.ops.cpu.panels import Panels
 from lwt_engine.ops.cpu.scalar import inverse_rms
 from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, TILE_ROWS, WIDTH
 from lwt_engine.ops.cpu.vectors import (
@@ -30,6 +32,7 @@ from lwt_engine.ops.cpu.vectors import (
     add_outer,
     lanes_of,
     load,
+    load_tile,
     multiply,
     splat,
     store,
@@ -37,7 +40,12 @@ from lwt_engine.ops.cpu.vectors import (
 )
 from lwt_engine.ops.quantization import BLOCK
 
-_TILE_FLOATS = TILE_ROWS * WIDTH
+MAX_ROWS = 11 * TILE_ROWS
+"""Of a cell, unless the weights are a stack."""
+_CELL_FLOATS = MAX_ROWS * WIDTH
+# A cell's tiles all read one slice of a panel while they fetch the next. Both must fit in a
+# second-level cache.
+_MAX_SLICE_BYTES = 256 << 10
 _PREFETCH_BYTES = 8192
 
 
@@ -47,7 +55,8 @@ class Product(NamedTuple):
     stride: int
     weight: Weights
     panel_size: int
-    inputs: int
+    slice_size: int
+    """A deep panel is read in slices of its inputs. Of a stack, this must be `panel_size`."""
     outputs: int
     residual: Floats
     """Null, or dense like `out`."""
@@ -57,6 +66,21 @@ class Product(NamedTuple):
     matrices: int = 1
 
 
+def slice_size(weight: Panels) -> int:
+    """For slices of whole blocks and near-equal depth."""
+    if weight.data.ndim > 2:
+        return weight.size
+    block = BLOCK_BYTES if weight.data.dtype == torch.int8 else BLOCK * WIDTH
+    slices = math.ceil(weight.size * weight.data.element_size() / _MAX_SLICE_BYTES)
+    return min(math.ceil(weight.size / slices / block) * block, weight.size)
+
+
+class Slice(NamedTuple):
+    panel: Weights
+    start: int
+    size: int
+
+
 class Later(NamedTuple):
     """Weights to prefetch on the way, so that their turn need not wait for memory."""
 
@@ -64,18 +88,19 @@ class Later(NamedTuple):
     per_input: int
 
 
-def _sums(tile: Any, a: Product, row: int, weights: Weights, lane: int, later: Later) -> Any:
+def _sums(tile: Any, a: Product, row: int, part: Slice, lane: int, later: Later) -> Any:
     """Of a panel's lanes from `lane` on. Replaced in kernels by the one for the weights' type."""
 
 
 @overload(_sums, jit_options={"forceinline": True, "fastmath": True})  # type: ignore[untyped-decorator]
-def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
-    line, ahead = (8 * size // weights.dtype.bitwidth for size in (CACHE_LINE, _PREFETCH_BYTES))
+def _sums_by_type(tile: Any, a: Any, row: Any, part: Any, lane: Any, later: Any) -> Any:
+    dtype = part[0].dtype
+    line, ahead = (8 * size // dtype.bitwidth for size in (CACHE_LINE, _PREFETCH_BYTES))
     lanes, is_streaming = tile.dtype.lanes, tile.count <= 3
 
-    def of_floats(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
-        x = at(a.x, row * a.stride)
-        for i in range(a.inputs):
+    def of_floats(tile: Any, a: Any, row: Any, part: Any, lane: Any, later: Any) -> Any:
+        x, weights = at(a.x, row * a.stride + part.start // WIDTH), at(part.panel, part.start)
+        for i in range(part.size // WIDTH):
             own = at(weights, i * WIDTH + lane)
             for offset in range(0, lanes, line):
                 prefetch(at(own, ahead + offset))
@@ -84,9 +109,10 @@ def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: A
             tile = add_outer(tile, at(x, i), a.stride, load(own, tile[0]))
         return tile
 
-    def of_integers(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: Any) -> Any:
-        x, fetched = at(a.x, row * a.stride), later.first
-        for _ in range(a.panel_size // BLOCK_BYTES):
+    def of_integers(tile: Any, a: Any, row: Any, part: Any, lane: Any, later: Any) -> Any:
+        x = at(a.x, row * a.stride + part.start // BLOCK_BYTES * BLOCK_WORDS)
+        weights, fetched = at(part.panel, part.start), later.first
+        for _ in range(part.size // BLOCK_BYTES):
             dots = begin_dots(tile, x, a.stride)
             for i in range(DOTS):
                 own = at(weights, (i * WIDTH + lane) * GROUP)
@@ -103,16 +129,15 @@ def _sums_by_type(tile: Any, a: Any, row: Any, weights: Any, lane: Any, later: A
             x, weights = at(x, BLOCK_WORDS), at(weights, BLOCK_BYTES)
         return tile
 
-    return of_integers if weights.dtype == types.int8 else of_floats
+    return of_integers if dtype == types.int8 else of_floats
 
 
 @inline
-def _sum_tile(
-    zeros: Any, a: Product, weights: Weights, row: int, later: Later, sums: Floats
-) -> None:
-    """Into the rows of `sums`."""
+def _sum_tile(zeros: Any, a: Product, part: Slice, row: int, later: Later, sums: Floats) -> None:
+    """Into the rows of `sums`, which hold what the earlier slices gave."""
     for lane in range(0, WIDTH, lanes_of(zeros[0])):
-        store_tile(at(sums, lane), WIDTH, _sums(zeros, a, row, weights, lane, later))
+        tile = load_tile(at(sums, lane), WIDTH, zeros) if part.start > 0 else zeros
+        store_tile(at(sums, lane), WIDTH, _sums(tile, a, row, part, lane, later))
 
 
 @inline
@@ -128,31 +153,33 @@ def _write(a: Product, sums: Floats, offset: int, count: int) -> None:
 
 
 @inline
-def _multiply_panel(a: Product, panel: int, first_output: int, start: int, stop: int) -> None:
-    """`panel` counts through the whole stack."""
-    w, z, sums = splat(0, WIDTH), splat(0, TALL_WIDTH), stack_floats(_TILE_FLOATS)
-    weights = at(a.weight, panel * a.panel_size)
+def _multiply_slice(
+    a: Product, part: Slice, first_output: int, start: int, stop: int, cell_sums: Floats
+) -> None:
+    w, z, end = splat(0, WIDTH), splat(0, TALL_WIDTH), part.start + part.size
     row, tiles = start, (stop - start + TILE_ROWS - 1) // TILE_ROWS
     for index in range(tiles):
         # Of near-equal height: a short last one would be bound by loads.
         height = (stop - row) // (tiles - index)
-        # Each of a panel's tiles fetches a part of the next panel.
-        later = Later(at(weights, a.panel_size + a.panel_size * index // tiles), WIDTH // tiles)
+        # Each tile fetches a part of the next slice, or panel.
+        later = Later(at(part.panel, end + part.size * index // tiles), WIDTH // tiles)
+        sums = at(cell_sums, (row - start) * WIDTH) if part.size < a.panel_size else cell_sums
         if height == 1:
-            _sum_tile((w,), a, weights, row, later, sums)
+            _sum_tile((w,), a, part, row, later, sums)
         elif height == 2:
-            _sum_tile((w, w), a, weights, row, later, sums)
+            _sum_tile((w, w), a, part, row, later, sums)
         elif height == 3:
-            _sum_tile((z, z, z), a, weights, row, later, sums)
+            _sum_tile((z, z, z), a, part, row, later, sums)
         elif height == 4:
-            _sum_tile((z, z, z, z), a, weights, row, later, sums)
+            _sum_tile((z, z, z, z), a, part, row, later, sums)
         elif height == 5:
-            _sum_tile((z, z, z, z, z), a, weights, row, later, sums)
+            _sum_tile((z, z, z, z, z), a, part, row, later, sums)
         else:
-            _sum_tile((z, z, z, z, z, z), a, weights, row, later, sums)
-        for i in range(height):
-            offset, count = (row + i) * a.outputs + first_output, a.outputs - first_output
-            _write(a, at(sums, i * WIDTH), offset, count)
+            _sum_tile((z, z, z, z, z, z), a, part, row, later, sums)
+        if end == a.panel_size:
+            for i in range(height):
+                offset, count = (row + i) * a.outputs + first_output, a.outputs - first_output
+                _write(a, at(sums, i * WIDTH), offset, count)
         row += height
 
 
@@ -172,7 +199,12 @@ def linear(arguments: Any, start: int, stop: int, column: int) -> None:
                 break
         else:
             return
-    _multiply_panel(a, matrix * panels + panel, panel * WIDTH, start, stop)
+    weights = at(a.weight, (matrix * panels + panel) * a.panel_size)
+    sums, first = stack_floats(_CELL_FLOATS), 0
+    while first < a.panel_size:
+        part = Slice(weights, first, min(a.slice_size, a.panel_size - first))
+        _multiply_slice(a, part, panel * WIDTH, start, stop, sums)
+        first += a.slice_size
 
 
 class RoundRows(NamedTuple):

@@ -1,5 +1,6 @@
 """How the CPU holds a matrix, and reads a row of it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from lwt_engine.ops.cpu.intrinsics import at
 from lwt_engine.ops.cpu.jit import Floats, Indices, Kernel, Weights
 from lwt_engine.ops.cpu.target import WIDTH
 from lwt_engine.ops.cpu.vectors import load_one
-from lwt_engine.ops.quantization import BLOCK, quantize
+from lwt_engine.ops.quantization import BLOCK, ELEMENTS_AT_ONCE, quantize
 
 _SLAB_BYTES = 64 << 20
 
@@ -26,11 +27,12 @@ class Slabs:
     def __init__(self) -> None:
         self._room = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        if tensor.nbytes > len(self._room):
-            self._room = torch.empty(max(tensor.nbytes, _SLAB_BYTES), dtype=torch.uint8)
-        place, self._room = self._room.tensor_split([tensor.nbytes])
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._room):
+            self._room = torch.empty(max(size, _SLAB_BYTES), dtype=torch.uint8)
+        place, self._room = self._room.tensor_split([size])
+        return place.view(dtype).view(shape)
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,17 @@ class Panels:
     @classmethod
     def pack(cls, weight: Tensor, dtype: torch.dtype, slabs: Slabs) -> "Panels":
         *stack, outputs, inputs = weight.shape
-        spare_inputs = -inputs % BLOCK if dtype == torch.int8 else 0
-        padded = functional.pad(weight, (0, spare_inputs, 0, -outputs % WIDTH))
-        panels = padded.reshape(*stack, -1, WIDTH, padded.shape[-1])
-        laid_out = _blocks(panels) if dtype == torch.int8 else panels.to(dtype).mT
-        return cls(slabs.copy(laid_out).flatten(-2), inputs, outputs)
+        size = math.ceil(inputs / BLOCK) * BLOCK_BYTES if dtype == torch.int8 else inputs * WIDTH
+        data = slabs.empty(*stack, math.ceil(outputs / WIDTH), size, dtype=dtype)
+        # A few panels at a time, since the steps on the way make copies in float32.
+        count = math.ceil(ELEMENTS_AT_ONCE / (math.prod(stack) * WIDTH * inputs))
+        pieces = zip(weight.split(count * WIDTH, -2), data.split(count, -2), strict=True)
+        for rows, packed in pieces:
+            padded = functional.pad(rows, (0, 0, 0, -rows.shape[-2] % WIDTH))
+            panels = padded.reshape(*stack, -1, WIDTH, inputs)
+            laid_out = _blocks(panels) if dtype == torch.int8 else panels.mT
+            packed.view(laid_out.shape).copy_(laid_out)
+        return cls(data, inputs, outputs)
 
     @property
     def count(self) -> int:
@@ -60,7 +68,7 @@ class Panels:
 
 def _blocks(panels: Tensor) -> Tensor:
     """[..., WIDTH, inputs] as [..., blocks, BLOCK_BYTES]."""
-    integers, scales = quantize(panels)
+    integers, scales = quantize(functional.pad(panels, (0, -panels.shape[-1] % BLOCK)))
     integers.view(torch.uint8).bitwise_xor_(OFFSET)
     grouped = torch.unflatten(integers, -1, (-1, DOTS, GROUP)).movedim(-4, -2).flatten(-3)
     return torch.cat(

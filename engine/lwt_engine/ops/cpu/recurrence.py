@@ -98,8 +98,9 @@ def _advance(
                 if is_cold:
                     for line in range(0, _NARROW, CACHE_LINE // 4):
                         prefetch(at(row, _PREFETCH_AHEAD + line))
-                added = fma(splat(k[i], _NARROW), some_values, splat(FLOOR, _NARROW))
-                some = fma(splat(gates[i - top], _NARROW), load_some(row, count, none), added)
+                gate, some = splat(gates[i - top], _NARROW), load_some(row, count, none)
+                decayed = fma(gate, some, splat(FLOOR, _NARROW))
+                some = fma(splat(k[i], _NARROW), some_values, decayed)
                 store_some(row, count, some)
                 some_sums = fma(splat(q[i] * scale, _NARROW), some, some_sums)
             store_some(at(y, j), count, some_sums)

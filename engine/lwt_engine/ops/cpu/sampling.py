@@ -1,4 +1,8 @@
-"""Sampling with no sort: top_k and top_p each become a least weight, found by bisection."""
+"""Sampling with no sort: top_k and top_p each become a least weight, found by bisection.
+
+As that bar rises, the blocks of tokens that are wholly below it are dropped, so that most of the
+bisection reads a small part of a large vocabulary.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +24,11 @@ class Sample(NamedTuple):
     vocab: int
     slots: Indices
     draws: Floats
-    scratch: Floats
+    columns: int
+    weights: Floats
+    """[columns, vocab]. This and the next two are scratch space for `Candidates`."""
+    peaks: Floats
+    first_tokens: Indices
     tokens: Indices
     temperature: Floats
     top_k: Indices
@@ -32,6 +40,21 @@ class Sample(NamedTuple):
     bias: Floats
     allowed: Flags
     counts: Counts
+
+
+class Candidates(NamedTuple):
+    """The blocks that are left, end to end and in order."""
+
+    weights: Floats
+    peaks: Floats
+    """Each whole block's highest weight. A short last block is never dropped."""
+    first_tokens: Indices
+    size: int
+
+
+@inline
+def max_blocks(vocab: int) -> int:
+    return vocab // _BLOCK + 1
 
 
 @inline
@@ -79,17 +102,37 @@ def _measure(weights: Floats, size: int, threshold: Any, by_count: bool) -> Any:
 
 
 @inline
-def _raise_bar(weights: Floats, size: int, threshold: Any, target: Any, by_count: bool) -> Any:
+def _drop_below(c: Candidates, bar: Any) -> Candidates:
+    """Only if that halves them, since the rest must move."""
+    whole = c.size // _BLOCK
+    if 2 * _measure(c.peaks, whole, bar, by_count=True) >= whole:
+        return c
+    size = 0
+    for block in range(whole + 1):
+        if block == whole or c.peaks[block] >= bar:
+            source, place = at(c.weights, block * _BLOCK), size // _BLOCK
+            c.peaks[place], c.first_tokens[place] = c.peaks[block], c.first_tokens[block]
+            count = min(_BLOCK, c.size - block * _BLOCK)
+            for i in range(count):
+                c.weights[size + i] = source[i]
+            size += count
+    return Candidates(c.weights, c.peaks, c.first_tokens, size)
+
+
+@inline
+def _raise_bar(
+    c: Candidates, threshold: Any, target: Any, by_count: bool
+) -> tuple[Candidates, Any]:
     """The highest bar that leaves a measure of `target`. Positive floats sort as their bits do."""
     low, high = 0, _BITS_OF_ONE
     while low < high:
         middle = (low + high + 1) // 2
         bar = float_from_bits(middle)
-        if bar <= threshold or _measure(weights, size, bar, by_count) >= target:
-            low = middle
+        if bar <= threshold or _measure(c.weights, c.size, bar, by_count) >= target:
+            low, c = middle, _drop_below(c, bar)
         else:
             high = middle - 1
-    return float_from_bits(low)
+    return c, float_from_bits(low)
 
 
 @inline
@@ -117,8 +160,8 @@ def _draw(weights: Floats, size: int, threshold: Any, draw: float) -> int:
 
 
 @inline
-def _choose(a: Sample, row: int, slot: int) -> int:
-    scores = weights = at(a.scratch, row * a.vocab)
+def _choose(a: Sample, row: int, slot: int, column: int) -> int:
+    scores = weights = at(a.weights, column * a.vocab)
     _adjust(a, at(a.logits, row * a.stride), slot, scores)
     best = greatest(scores, a.vocab)
     if a.temperature[slot] == 0:
@@ -126,23 +169,32 @@ def _choose(a: Sample, row: int, slot: int) -> int:
     sharpness = float32(1) / a.temperature[slot]
     for i in range(a.vocab):
         weights[i] = exp((scores[i] - best) * sharpness)
-    threshold = float32(0)
-    if 0 < a.top_k[slot] < a.vocab:
-        threshold = _raise_bar(weights, a.vocab, threshold, float32(a.top_k[slot]), by_count=True)
+    blocks, has_top_k = max_blocks(a.vocab), 0 < a.top_k[slot] < a.vocab
+    peaks, first_tokens = at(a.peaks, column * blocks), at(a.first_tokens, column * blocks)
+    c, threshold = Candidates(weights, peaks, first_tokens, a.vocab), float32(0)
+    for block in range(blocks):
+        first_tokens[block] = block * _BLOCK
+    if has_top_k or a.top_p[slot] < 1:
+        for block in range(a.vocab // _BLOCK):
+            peaks[block] = greatest(at(weights, block * _BLOCK), _BLOCK)
+    if has_top_k:
+        c, threshold = _raise_bar(c, threshold, float32(a.top_k[slot]), by_count=True)
     if a.top_p[slot] < 1:
-        target = a.top_p[slot] * _measure(weights, a.vocab, threshold, by_count=False)
-        threshold = _raise_bar(weights, a.vocab, threshold, target, by_count=False)
-    return _draw(weights, a.vocab, max(threshold, a.min_p[slot]), a.draws[row])
+        target = a.top_p[slot] * _measure(weights, c.size, threshold, by_count=False)
+        c, threshold = _raise_bar(c, threshold, target, by_count=False)
+    drawn = _draw(weights, c.size, max(threshold, a.min_p[slot]), a.draws[row])
+    return int(first_tokens[drawn // _BLOCK]) + drawn % _BLOCK
 
 
 @Kernel
-def sample(arguments: Any, start: int, stop: int, _: int) -> None:
+def sample(arguments: Any, _start: int, rows: int, column: int) -> None:
+    """The rows are dealt to the columns in turn."""
     a = arguments[0]
-    for row in range(start, stop):
+    for row in range(column, rows, a.columns):
         a.tokens[row] = 0
         if a.draws[row] >= 0 and not _is_finite(bits_at(at(a.logits, row * a.stride)), a.vocab):
             a.tokens[row] = NOT_FINITE
         elif a.draws[row] >= 0:
             slot = a.slots[row]
-            a.tokens[row] = token = _choose(a, row, slot)
+            a.tokens[row] = token = _choose(a, row, slot, column)
             a.counts[slot * a.vocab + token] += 1
