@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.utils import enable_progress_bars
 from safetensors.torch import load_file, save
 
 from lwt_engine.errors import ModelError
@@ -181,6 +182,8 @@ def test_qwen_is_served_as_it_is_published(hub, tmp_path, caplog):
     }
     del needed["model.safetensors"]
     hub.files = needed | {"vocab.json": b"x", "preprocessor_config.json": b"x"}
+    # `transformers` turns them off with its own.
+    enable_progress_bars()
     with caplog.at_level("INFO", "lwt_server"):
         model = Catalog(["some/model"], tmp_path).find(None)
     assert files_of(model.folder) == needed

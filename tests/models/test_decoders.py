@@ -82,9 +82,12 @@ def test_a_resumed_text_matches_transformers(saved, variant, ops):
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5", "lfm2", "granite", "nemotron_h"])
-def test_int8_stays_near_transformers(saved, variant):
-    """A wrong kernel would be about 1 away."""
-    assert 1e-4 < cold_errors(*saved(variant), CpuOps(2, torch.int8)).mean() < 0.05
+def test_int8_costs_what_its_rounding_explains(saved, variant):
+    """The CPU rounds inputs as finely as weights, which should add as much variance again."""
+    backends = ReferenceOps(weight_format=torch.int8), CpuOps(2, torch.int8)
+    of_weights, of_both = (cold_errors(*saved(variant), ops).mean() for ops in backends)
+    assert 1e-3 < of_weights < 0.05
+    assert of_both < 2 * of_weights
 
 
 @pytest.mark.parametrize("variant", ["llama", "granite"])

@@ -1,13 +1,19 @@
 """A trained chat model, served by its Hub id, against `transformers`."""
 
 import os
+import re
 
 import pytest
 import torch
 import transformers
 
+from lwt_engine.diagnostics.whole_model import FLOAT16_KV_TOLERANCE, check_engine
+from lwt_engine.engine import Engine
 from lwt_engine.errors import ModelError
+from lwt_engine.models.checkpoint import load_model
+from lwt_engine.ops.cpu.backend import CpuOps
 from lwt_server.catalog import hub
+from lwt_server.importing.doctor import ModelDoctor
 from tests.helpers.families import say
 from tests.helpers.sessions import cached, checked, create, serving
 
@@ -61,6 +67,19 @@ def assert_replies(client, messages, expected, **fields):
     reply = checked(client.post("/v1/chat/completions", json=body | fields))
     assert reply["choices"][0]["message"]["content"] == expected["content"]
     return reply
+
+
+def test_rounding_stays_far_below_what_the_check_at_each_start_allows(folder):
+    engine = Engine(load_model(folder, CpuOps(2)), 3)
+    assert check_engine(engine, folder, every_bucket=False) < FLOAT16_KV_TOLERANCE / 5
+
+
+def test_the_doctor_finds_it_plausible(folder, capsys):
+    doctor = ModelDoctor()
+    doctor.judge_model(Engine(load_model(folder, CpuOps(2)), 1), folder)
+    loss, compared = capsys.readouterr().out.splitlines()
+    assert float(re.search(r"(\S+) bits a byte", loss)[1]) == pytest.approx(0.77, abs=0.02)
+    assert (float(compared.split()[-1]) < 0.02, doctor.faults) == (True, 0)
 
 
 def test_a_resent_history_gets_the_replies_of_transformers(smollm2, chat):

@@ -31,6 +31,7 @@ TOLERANCE, INT8_TOLERANCE = 0.1, 1.0
 _WHOLE_TEXT_PARAMETERS = 2e8
 _MIN_PASSAGES = 4
 _COMPARED_TOKENS = 150
+_HEAD_ROWS = 4096
 _OWN_FAMILIES = "lwt", "microgpt"
 
 
@@ -122,7 +123,13 @@ def _logprobs_by_transformers(folder: Path, text: list[int]) -> torch.Tensor:
         ours = cast(DecoderConfig, checkpoint.config).tensor_name(name)
         if ours in checkpoint.shapes and (stored := checkpoint.read(ours)).dtype != weight.dtype:
             weight.data = stored
-    for module in list(model.modules()):
+    # These two are too large to convert whole.
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding.forward = lambda tokens: embedding.weight[tokens].float()
+    # Some models round the head's input to its weight's type.
+    parts, head.weight = head.weight.split(_HEAD_ROWS), torch.nn.Parameter(torch.empty(0))
+    head.forward = lambda x: torch.cat([x @ part.float().T for part in parts], dim=-1)
+    for module in set(model.modules()) - {embedding, head}:
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, _InFloat32(), unsafe=True)
     logits: torch.Tensor = model(torch.tensor([text]), use_cache=False).logits[0]
