@@ -20,7 +20,11 @@ MAX_REQUIRED_ITEMS = 1024
 MAX_MODULUS = 100_000
 MAX_LITERAL_CHARACTERS = 8192
 MAX_PATTERN_CHARACTERS = 32 << 10
+MAX_TOOLS = 512
 MAX_CHOICES = 128
+DEFAULT_MAX_TOKENS = 256
+DEFAULT_CHAT_MAX_TOKENS = 16_384
+"""Under a chat template, whose models end their turns themselves."""
 MAX_PROMPT_TOKENS = 1 << 21
 """For one request, over all its prompts."""
 MAX_REPLY_TOKENS = 1 << 18
@@ -43,11 +47,13 @@ def check_prompt(tokens: int) -> None:
     _check_length(tokens, MAX_PROMPT_TOKENS, "one request's prompts", "prompt")
 
 
+def max_reply_tokens(top_logprobs: int) -> int:
+    return min(MAX_REPLY_TOKENS, MAX_LOGPROBS // (1 + top_logprobs))
+
+
 def check_reply(tokens: int, top_logprobs: int) -> None:
     scope = "one request's max_tokens and echoes, over all choices"
-    _check_length(
-        tokens, min(MAX_REPLY_TOKENS, MAX_LOGPROBS // (1 + top_logprobs)), scope, "max_tokens"
-    )
+    _check_length(tokens, max_reply_tokens(top_logprobs), scope, "max_tokens")
 
 
 def check_session(tokens: int) -> None:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from lwt_engine.messages import Update
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.generation.choice import Choice
-from lwt_server.pipeline.chat import chat_job, encode_messages
+from lwt_server.pipeline.chat import chat_job
 from lwt_server.schema.messages import ChatBody
-from tests.helpers.families import say
+from tests.helpers.families import encode_messages, say
 from tests.helpers.sessions import create, log_of
 from tests.helpers.support import EOS, encode, scripted
 

@@ -16,6 +16,9 @@ from lwt_engine.shared.configs.mamba2 import Mamba2Config
 from lwt_engine.shared.configs.nemotron_h import NemotronHConfig
 from lwt_engine.shared.configs.qwen3_5 import Qwen35Config
 from lwt_engine.shared.configs.rope import Rope
+from lwt_server.pipeline import chat
+from lwt_server.pipeline.conversation import messages_of
+from lwt_server.schema.messages import ChatBody
 
 MAMBA = Mamba2Config(
     model_type="mamba2",
@@ -194,6 +197,11 @@ def microgpt_json(uchars, layers, dim=8, window=12):
     shapes |= {f"layer{i}.{role}": shape for i in range(layers) for role, shape in layer.items()}
     weights = {name: random.normal(0, 0.4, shape).tolist() for name, shape in shapes.items()}
     return {"uchars": uchars, "weights": weights}
+
+
+def encode_messages(messages, model, is_first):
+    """Of messages as a client sends them."""
+    return chat.encode_messages(messages_of(ChatBody(messages=messages)), model, is_first)
 
 
 def say(role, content):

@@ -10,13 +10,13 @@ from transformers import PreTrainedTokenizerFast
 
 from lwt_server.catalog.catalog import Catalog
 from lwt_server.errors import ApiError
-from lwt_server.pipeline.chat import encode_messages
 from lwt_server.text import template_sandbox
 from tests.helpers.families import (
     ENDS,
     SPECIAL,
     TEMPLATES,
     byte_level,
+    encode_messages,
     say,
     sentencepiece,
     write_mamba,

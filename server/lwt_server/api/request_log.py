@@ -47,7 +47,7 @@ class Observed:
 
 
 def _count(reply: Reply) -> str:
-    model, (prompt, cached, generated) = reply.model.name, reply.usage
+    model, (prompt, cached, generated, _) = reply.model.name, reply.usage
     metrics.PROMPT_TOKENS.labels(model).inc(prompt)
     metrics.CACHED_TOKENS.labels(model).inc(cached)
     metrics.GENERATED_TOKENS.labels(model).inc(generated)

@@ -1,14 +1,16 @@
 """The models that a server offers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lwt_engine.errors import ModelError
 from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.shared.configs.read import read_config
 from lwt_server.catalog.locate import Located, locate
 from lwt_server.errors import ApiError
-from lwt_server.text.chat_template import ChatTemplate
+from lwt_server.limits import DEFAULT_CHAT_MAX_TOKENS, DEFAULT_MAX_TOKENS
+from lwt_server.text.chat_template import ChatTemplate, text_after_reply
 from lwt_server.text.tokenizer_config import read_conventions
 from lwt_server.text.vocabulary import Vocabulary
 
@@ -28,6 +30,10 @@ class ServedModel:
     named_tokens: dict[str, str]
     chat_template: ChatTemplate | None
     """Without one, messages become Alpaca sections."""
+    sampling: dict[str, Any]
+    """Defaults, from its `generation_config.json`."""
+    chat_max_tokens: int
+    """For a chat completion or a response that states no limit."""
 
 
 class Catalog:
@@ -54,10 +60,12 @@ def _served(located: Located, index: int) -> ServedModel:
     name, folder, alias = located
     config = read_config(folder)
     conventions = read_conventions(folder, config)
+    named, source = conventions.named_tokens, conventions.chat_template
+    if source:
+        conventions = replace(conventions, after_reply=text_after_reply(source, named))
     vocabulary = Vocabulary(
         folder / "tokenizer.json", config.vocab_size, config.eos_token_id, conventions
     )
-    named, source = conventions.named_tokens, conventions.chat_template
     return ServedModel(
         name=name,
         alias=alias,
@@ -68,4 +76,6 @@ def _served(located: Located, index: int) -> ServedModel:
         vocabulary=vocabulary,
         named_tokens=named,
         chat_template=ChatTemplate(source, named, vocabulary) if source else None,
+        sampling=conventions.sampling,
+        chat_max_tokens=DEFAULT_CHAT_MAX_TOKENS if source else DEFAULT_MAX_TOKENS,
     )

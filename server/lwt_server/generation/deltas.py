@@ -1,9 +1,12 @@
 """The pieces that a reply arrives in. The store keeps them, so their fields are its format."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lwt_engine.messages import FinishReason, Score
+from lwt_server.text.messages import Message, ToolCall
+
+Finish = FinishReason | Literal["tool_calls"]
 
 
 class ScoredToken(NamedTuple):
@@ -21,7 +24,15 @@ class Delta:
     index: int
     text: str
     scored: list[ScoredToken]
-    finish: FinishReason | None = None
+    finish: Finish | None = None
+    reasoning: str = ""
+    """All of it comes before any text."""
+    calls: tuple[ToolCall, ...] = ()
+    """They come whole, with the last delta."""
+
+    def as_message(self) -> Message:
+        """Of a joined delta."""
+        return Message("assistant", self.text, self.reasoning, self.calls)
 
 
 class Usage(NamedTuple):
@@ -29,6 +40,8 @@ class Usage(NamedTuple):
     """The whole context, counted once for each prompt."""
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    """Of the completion's."""
 
 
 def join(deltas: list[Delta]) -> list[Delta]:
@@ -42,6 +55,8 @@ def join(deltas: list[Delta]) -> list[Delta]:
             "".join(delta.text for delta in parts),
             [token for delta in parts for token in delta.scored],
             parts[-1].finish,
+            "".join(delta.reasoning for delta in parts),
+            parts[-1].calls,
         )
         for index, parts in sorted(by_index.items())
     ]

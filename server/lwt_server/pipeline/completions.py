@@ -38,7 +38,7 @@ def _raw(
     prompt: str | list[int], body: CompletionBody, model: ServedModel, is_first: bool
 ) -> Prompt:
     _refuse_input(body, "is raw")
-    vocabulary, added = model.vocabulary, b""
+    vocabulary, sampling, added = model.vocabulary, body.sampling(model.sampling), b""
     is_opened = is_first and isinstance(prompt, str) and body.add_special_tokens
     opening = vocabulary.opening if is_opened else []
     if isinstance(prompt, str):
@@ -48,17 +48,17 @@ def _raw(
         check_ids(tokens := prompt, model, "prompt")
     if not tokens:
         start = (opening or [model.config.eos_token_id]) if is_first else []
-        return Prompt(start, body.sampling(), body.stops)
+        return Prompt(start, sampling, body.stops)
     tokens = opening + tokens
     if not body.echo:
-        return Prompt(tokens, body.sampling(), body.stops)
+        return Prompt(tokens, sampling, body.stops)
     scored = body.logprobs is not None
     # A tokenizer may change the text that it reads, and offsets must point into its tokens.
     spelled = vocabulary.spell(tokens)
     own = spelled.removeprefix(vocabulary.spell(opening)).removeprefix(added)
     echo = prompt.encode() if isinstance(prompt, str) and not scored else own
     unechoed = len(spelled) - len(own)
-    return Prompt(tokens, body.sampling(), body.stops, echo, scored, unechoed=unechoed)
+    return Prompt(tokens, sampling, body.stops, echo, scored, unechoed=unechoed)
 
 
 def _refuse_input(body: CompletionBody, reason: str) -> None:

@@ -5,10 +5,9 @@ with new instructions, its prompt is rendered from the history, and only what is
 """
 
 import dataclasses
-import json
 from bisect import bisect_left
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,15 +16,23 @@ from lwt_server.catalog.catalog import ServedModel
 from lwt_server.errors import ApiError
 from lwt_server.generation.job import Job
 from lwt_server.pipeline import chat
-from lwt_server.pipeline.jobs import instructed, job_of
+from lwt_server.pipeline.chat import repeated_fields, reply_job
+from lwt_server.pipeline.conversation import messages_of, options_of
 from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan
 from lwt_server.schema.messages import ResponseBody
-from lwt_server.sessions.responses import ID_PREFIX, StoredRequest, StoredResponse, find_response
+from lwt_server.sessions.responses import (
+    ID_PREFIX,
+    StoredRequest,
+    StoredResponse,
+    decode_messages,
+    find_response,
+)
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.sessions.turns import Commit
 from lwt_server.store import log, responses
 from lwt_server.store.database import Database
 from lwt_server.store.records import new_key, now
+from lwt_server.text.messages import Message
 from lwt_server.text.vocabulary import Vocabulary
 
 
@@ -71,17 +78,6 @@ async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) 
     return Plan(job, follows, commit)
 
 
-def repeated_fields(body: ResponseBody, model: ServedModel) -> dict[str, Any]:
-    """What a response object repeats of its request."""
-    as_sent = {"instructions", "previous_response_id", "metadata", "top_p", "store", "tool_choice"}
-    return body.model_dump(include=as_sent) | {
-        "model": model.name,
-        "temperature": instructed([], body, model).sampling.temperature,
-        "max_output_tokens": body.max_tokens,
-        "text": body.text.model_dump(by_alias=True, exclude_none=True),
-    }
-
-
 async def _by_sections(
     caller: Caller,
     body: ResponseBody,
@@ -103,10 +99,12 @@ async def _by_sections(
     def draft() -> _Draft:
         opening = chat.encode_instructions(body.instructions, model)
         earlier = opening + chain.unpack(history)
-        new = chat.encode_sections(body.messages, model, is_first=not previous)
+        new = chat.encode_sections(
+            messages_of(body), model, not previous, body.continue_final_message
+        )
         request = StoredRequest(
             repeated_fields(body, model),
-            chat.messages_of(body.messages),
+            messages_of(body),
             is_templated=False,
             instruction_tokens=previous.request.instruction_tokens if previous else len(opening),
         )
@@ -114,7 +112,9 @@ async def _by_sections(
         follows, tokens = unlogged is not None, new
         if unlogged is None:
             tokens, unlogged = earlier + new, chain.pack(earlier if previous else [])
-        return _Draft(_job(tokens, body, model), request.with_unlogged(unlogged), follows, unlogged)
+        return _Draft(
+            reply_job(tokens, body, model), request.with_unlogged(unlogged), follows, unlogged
+        )
 
     return await off_the_loop(draft, caller, body, model, len(history))
 
@@ -137,17 +137,17 @@ async def _by_template(
 
     def draft() -> _Draft:
         assert model.chat_template
-        system = [("system", body.instructions)] if body.instructions else []
-        earlier = [message for turn in history for message in json.loads(turn)]
-        messages = chat.messages_of(body.messages)
-        tokens = model.chat_template.encode(system + earlier + messages, is_first=True)
+        system = [Message("system", body.instructions)] if body.instructions else []
+        earlier = [message for turn in history for message in decode_messages(turn)]
+        messages = messages_of(body)
+        tokens = model.chat_template.encode(system + earlier + messages, options_of(body))
         request = StoredRequest(repeated_fields(body, model), messages, is_templated=True)
         unlogged = previous.request.unlogged_in(tokens) if previous and may_follow else None
         new = [] if unlogged is None else _after(unlogged + logged, tokens, model.vocabulary)
         if unlogged is None or not new:
             # The log keeps the prompt's last token, which its snapshot has not read.
             unlogged = chain.pack(tokens[:-1] if previous else [])
-        job = _job(new or tokens, body, model)
+        job = reply_job(new or tokens, body, model)
         return _Draft(job, request.with_unlogged(unlogged), bool(new), unlogged)
 
     return await off_the_loop(draft, caller, body, model, sum(map(len, history)))
@@ -171,7 +171,3 @@ def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -
 
 def _same_instructions(previous: StoredResponse, body: ResponseBody) -> bool:
     return (previous.request.repeated["instructions"] or "") == (body.instructions or "")
-
-
-def _job(tokens: list[int], body: ResponseBody, model: ServedModel) -> Job:
-    return job_of(body, model, [instructed(tokens, body, model)], body.alternatives)

@@ -1,7 +1,7 @@
 """What the bodies of all routes that generate text share."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from hashlib import sha256
 from typing import Annotated, Any
@@ -16,7 +16,7 @@ from pydantic import (
 
 from lwt_engine.messages import Sampling
 from lwt_server.errors import ApiError
-from lwt_server.limits import MAX_CHOICES
+from lwt_server.limits import DEFAULT_MAX_TOKENS, MAX_CHOICES
 from lwt_server.schema.constraints import (
     Choices,
     Constraint,
@@ -30,6 +30,7 @@ from lwt_server.schema.fields import (
     Body,
     Count,
     Fraction,
+    Limit,
     Penalty,
     Salt,
     Stop,
@@ -52,6 +53,12 @@ def _as_salt(user: Any) -> str:
 EndUser = Annotated[str, BeforeValidator(_as_salt), Field(exclude=True)]
 
 
+_SAMPLING = {
+    "temperature", "top_k", "top_p", "min_p",
+    "repetition_penalty", "presence_penalty", "frequency_penalty",
+}  # fmt: skip
+
+
 class StreamOptions(Body):
     include_usage: bool = False
 
@@ -63,8 +70,8 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Count = Field(
-        256, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    max_tokens: Limit = Field(
+        -1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
     min_tokens: Count = 0
     stop: Annotated[
@@ -111,7 +118,7 @@ class GenerationBody(Body):
     @field_validator("min_tokens")
     @classmethod
     def _within_max_tokens(cls, count: int, info: ValidationInfo) -> int:
-        if count > info.data.get("max_tokens", count):
+        if 0 <= info.data.get("max_tokens", count) < count:
             raise ValueError("it exceeds max_tokens")
         return count
 
@@ -155,24 +162,22 @@ class GenerationBody(Body):
 
     def digest(self) -> bytes:
         """Of what is asked, however it is to be sent. Stores hold it, so defaults are left out."""
-        fields = self.model_dump(exclude={"stream", "stream_options"}, exclude_defaults=True)
-        fields |= dict(self._guides)
-        return sha256(json.dumps(fields, sort_keys=True).encode()).digest()
+        return sha256(json.dumps(self._digested(), sort_keys=True).encode()).digest()
 
-    def sampling(self, temperature: float = 1, repetition_penalty: float = 1) -> Sampling:
-        """The arguments are defaults, for where the request is silent."""
-        if self.temperature is not None:
-            temperature = self.temperature
-        if self.repetition_penalty is not None:
-            repetition_penalty = self.repetition_penalty
+    def _digested(self) -> dict[str, Any]:
+        fields = self.model_dump(exclude={"stream", "stream_options"}, exclude_defaults=True)
+        if self.max_tokens == DEFAULT_MAX_TOKENS:
+            del fields["max_tokens"]
+        return fields | dict(self._guides)
+
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
+        """`defaults` are the model's, for where the request is silent."""
+        stated = {name: getattr(self, name) for name in _SAMPLING & self.model_fields_set}
+        settings = {**defaults, **stated}
+        if not 0 < settings.get("top_k", 0) < 2**31:
+            settings["top_k"] = 0
         return Sampling(
-            temperature=temperature,
-            top_k=self.top_k if 0 < self.top_k < 2**31 else 0,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            **settings,
             logit_bias=self.bias_by_token,
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,

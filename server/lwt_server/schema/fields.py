@@ -52,6 +52,8 @@ Text = Annotated[str, Field(min_length=0)]
 Several = Annotated[list[Item], Field(min_length=1, fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Field(ge=-1, lt=2**31)]
+"""Of a reply's tokens. -1 asks for the default."""
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

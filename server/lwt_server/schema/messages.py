@@ -1,81 +1,80 @@
 """The bodies of chat completions and of responses."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    field_validator,
-)
-from typing_extensions import TypedDict
+from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator
 
 from lwt_server.schema.common import GenerationBody
 from lwt_server.schema.constraints import Constraint, JsonSchema, PlainFormat
-from lwt_server.schema.fields import (
-    Body,
-    Count,
-    Text,
-    TopLogprobs,
-    at_most,
-    expecting,
-)
+from lwt_server.schema.fields import Body, Limit, Text, TopLogprobs, at_most, expecting
+from lwt_server.schema.items import Input, Messages
+from lwt_server.schema.tools import JsonObject, ToolChoice, Tools, function_of
 
-MAX_MESSAGES = 65_536
-
-
-# Plain dicts, which are checked many times faster than models.
-class Part(TypedDict):
-    type: Literal["text", "input_text", "output_text"]
-    text: Text
-
-
-class MessageParam(TypedDict):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: NotRequired[Text | Annotated[list[Part], Field(fail_fast=True)] | None]
-
-
-def _have_content(messages: list[MessageParam]) -> list[MessageParam]:
-    """Only a call to a tool, or its result, may have none."""
-    for message in messages:
-        if message.get("content") is None and message["role"] in ("system", "developer", "user"):
-            raise ValueError("a message has no content")
-    return messages
-
-
-def _have_no_attachments(messages: Any) -> Any:
-    """Ollama's are beside the content."""
-    for message in messages[:MAX_MESSAGES] if isinstance(messages, list) else ():
-        if isinstance(message, dict) and message.get("images"):
-            raise ValueError("a message has images")
-    return messages
-
-
-Messages = Annotated[
-    list[MessageParam],
-    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-    BeforeValidator(_have_no_attachments),
-    AfterValidator(_have_content),
-]
-_MESSAGES = (
-    f"1 to {MAX_MESSAGES} messages, each with a role and a content of text or text parts only"
-)
-
-NoCall = Annotated[Literal["auto", "none"], expecting("auto or none, as no model here calls tools")]
 Never = Annotated[None, expecting("none, as this server does not support it")]
 
 
-class ChatBody(GenerationBody):
-    max_tokens: Count = Field(
-        256, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+class ReasoningOptions(Body):
+    effort: Text = ""
+
+
+def _not_reserved(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for name in ("messages", "tools", "add_generation_prompt"):
+        if name in kwargs:
+            raise ValueError(f"the server sets {name}")
+    return kwargs
+
+
+class ConversationBody(GenerationBody):
+    tools: Tools = Field([], exclude=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = Field(True, exclude=True)
+    reasoning_effort: Text = Field("", exclude=True)
+    reasoning: ReasoningOptions = Field(ReasoningOptions(), exclude=True)
+    chat_template_kwargs: Annotated[JsonObject, AfterValidator(_not_reserved)] = Field(
+        {}, exclude=True
     )
-    messages: Annotated[Messages, expecting(_MESSAGES)]
+    continue_final_message: bool = False
+    add_generation_prompt: bool = Field(True, exclude=True)
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _is_listed(cls, choice: Any, info: ValidationInfo) -> Any:
+        functions = filter(None, map(function_of, info.data.get("tools", ())))
+        names = [function["name"] for function in functions]
+        if choice == "required" and not names:
+            raise ValueError("it needs a function in tools")
+        if isinstance(choice, dict) and function_of(choice)["name"] not in names:
+            raise ValueError("that function is not in tools")
+        return choice
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _is_implied(cls, is_added: bool, info: ValidationInfo) -> bool:
+        if not is_added and not info.data.get("continue_final_message"):
+            raise ValueError("false needs continue_final_message")
+        return is_added
+
+    @property
+    def effort(self) -> str:
+        return self.reasoning_effort or self.reasoning.effort
+
+    @property
+    def functions_listed(self) -> list[dict[str, Any]]:
+        return list(filter(None, map(function_of, self.tools)))
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+
+class ChatBody(ConversationBody):
+    max_tokens: Limit = Field(
+        -1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
+    messages: Messages
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tool_choice: NoCall = "auto"
-    function_call: NoCall = "auto"
+    function_call: Annotated[Literal["auto", "none"], expecting("none; use tool_choice")] = "auto"
     audio: Never = None
 
     @field_validator("top_logprobs")
@@ -89,6 +88,19 @@ class ChatBody(GenerationBody):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    def _digested(self) -> dict[str, Any]:
+        """Stored digests leave out tools that may go unused, and all of a message but its text."""
+        fields = super()._digested()
+        fields["messages"] = [
+            {key: message[key] for key in ("role", "content") if key in message}
+            for message in fields["messages"]
+        ]
+        if self.must_call:
+            fields["tools"] = self.tools
+        if self.chat_template_kwargs not in ({}, {"enable_thinking": False}):
+            fields["chat_template_kwargs"] = self.chat_template_kwargs
+        return fields
+
 
 class FlatSchemaFormat(JsonSchema):
     type: Literal["json_schema"]
@@ -101,12 +113,12 @@ class TextOptions(Body):
     ] = PlainFormat(type="text")
 
 
-class ResponseBody(GenerationBody):
-    max_tokens: Annotated[Count, Field(ge=1)] = Field(
-        256,
+class ResponseBody(ConversationBody):
+    max_tokens: Limit = Field(
+        -1,
         validation_alias=AliasChoices("max_output_tokens", "max_completion_tokens", "max_tokens"),
     )
-    input: Annotated[Text | Messages, expecting(f"text, or {_MESSAGES}")]
+    input: Input
     instructions: Text | None = None
     previous_response_id: Text | None = None
     text: TextOptions = TextOptions()
@@ -118,7 +130,6 @@ class ResponseBody(GenerationBody):
     include: list[Text] = Field([], max_length=64, fail_fast=True)
     truncation: Literal["auto", "disabled"] = "disabled"
     top_logprobs: TopLogprobs = 0
-    tool_choice: NoCall = "auto"
     n: Annotated[int, Field(ge=1, le=1)] = 1
     background: Annotated[Literal[False], expecting("false, as every response runs at once")] = (
         False
@@ -128,11 +139,12 @@ class ResponseBody(GenerationBody):
     response_format: Annotated[None, expecting("none; use text.format")] = None
     session: Annotated[None, expecting("none; use previous_response_id")] = None
 
-    @property
-    def messages(self) -> list[MessageParam]:
-        if isinstance(self.input, str):
-            return [{"role": "user", "content": self.input}]
-        return self.input
+    @field_validator("max_tokens")
+    @classmethod
+    def _not_zero(cls, limit: int) -> int:
+        if not limit:
+            raise ValueError("it must be at least 1")
+        return limit
 
     @property
     def alternatives(self) -> int | None:

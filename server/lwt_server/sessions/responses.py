@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+import msgspec
+
 from lwt_engine.shared import chain
 from lwt_server.store import responses
 from lwt_server.store.database import Database
 from lwt_server.store.records import Idempotency, Session, StoredReply
-from lwt_server.text.chat_template import Message
+from lwt_server.text.messages import Message
 
 ID_PREFIX = "resp_"
 
@@ -51,11 +53,15 @@ class StoredResponse(NamedTuple):
 
 
 def encode_messages(messages: Sequence[Message]) -> bytes:
-    return json.dumps(messages, ensure_ascii=False).encode()
+    return msgspec.json.encode(messages)
+
+
+def decode_messages(encoded: bytes) -> list[Message]:
+    return msgspec.json.decode(encoded, type=list[Message])
 
 
 async def find_response(database: Database, owner: str, response_id: str) -> StoredResponse:
     session, reply, encoded = await database.read(responses.find, owner, response_id)
-    fields, (*before_reply, _) = json.loads(reply.request), json.loads(encoded)
+    fields, (*before_reply, _) = json.loads(reply.request), decode_messages(encoded)
     messages = before_reply[len(before_reply) - fields.pop("input_messages") :]
     return StoredResponse(session, StoredRequest(messages=messages, **fields), reply)

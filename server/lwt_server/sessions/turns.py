@@ -26,7 +26,7 @@ from lwt_server.store.records import (
     SnapshotRef,
     StoredReply,
 )
-from lwt_server.text.chat_template import Message
+from lwt_server.text.messages import Message
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Turn:
             key, request = commit.idempotency
             replies[key] = StoredReply(request, self.id, self.created, deltas, self.usage)
         if commit.messages is not None:
-            messages = encode_messages([*commit.messages, ("assistant", deltas[0].text)])
+            messages = encode_messages([*commit.messages, deltas[0].as_message()])
         new, is_new = NewTurn(tokens, messages, commit.restarts), before.kind == "response"
         await self._sessions.database.write(
             transactions.commit_turn, before, after, new, replies, is_new

@@ -1,34 +1,68 @@
 """Messages as tokens, by a model's own Jinja template."""
 
 import contextlib
+import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
 
 from lwt_server.errors import ApiError
+from lwt_server.text.messages import NO_OPTIONS, Message, TemplateOptions, ToolCall
+from lwt_server.text.reply_format import reply_format_of
 from lwt_server.text.template_sandbox import RenderError, Sandbox
 from lwt_server.text.vocabulary import Vocabulary
-
-Message = tuple[str, str]
-"""A role and its text."""
 
 _ROLES = {"developer": "system", "function": "tool"}
 # Stands in for the turns of a session, whose log holds tokens and no messages.
 _EARLIER_REPLY = uuid.uuid4().hex
-_EARLIER_TURN = [("user", "Hello"), ("assistant", _EARLIER_REPLY)]
+_EARLIER_TURN = [Message("user", "Hello"), Message("assistant", _EARLIER_REPLY)]
+_END_OF_CONTENT = uuid.uuid4().hex
+# Templates refuse the efforts that they do not know. These stand in, the nearest first.
+_NEAREST_EFFORTS = {
+    "minimal": ["low"],
+    "low": ["minimal", "medium"],
+    "medium": ["high", "low"],
+    "high": ["xhigh", "medium"],
+    "xhigh": ["high", "max"],
+    "max": ["xhigh", "high"],
+}
 
 _sandbox = Sandbox()
+
+
+def text_after_reply(source: str, named_tokens: dict[str, str]) -> str:
+    """What a template puts between a reply and the next message. It begins with an end of turn."""
+    turns = [*_EARLIER_TURN, Message("user", _END_OF_CONTENT)]
+    messages = [{"role": message.role, "content": message.content} for message in turns]
+    try:
+        text = _sandbox.render(source, named_tokens | {"messages": messages, "tools": None})
+    except RenderError:
+        return ""
+    return text.partition(_EARLIER_REPLY)[2].partition(_END_OF_CONTENT)[0].lstrip()
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str], vocabulary: Vocabulary) -> None:
         self.source, self._named_tokens, self._vocabulary = source, named_tokens, vocabulary
+        self.reply_format = reply_format_of(source)
+        self._efforts: dict[str, str | None] = {}
 
-    def encode(self, messages: list[Message], is_first: bool) -> list[int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        options: TemplateOptions = NO_OPTIONS,
+        *,
+        generation_prompt: bool = True,
+        is_first: bool = True,
+    ) -> list[int]:
         """Up to the start of the next reply. Unless they come first, from the end of the last."""
         if is_first:
-            return self._vocabulary.encode_escaped(self._render(messages), continues=False)
-        text = self._render(_EARLIER_TURN + messages)
+            text = self.render(messages, options, generation_prompt)
+            return self._vocabulary.encode_escaped(text, continues=False)
+        text = self.render([*_EARLIER_TURN, *messages], options, generation_prompt)
         if _EARLIER_REPLY in text:
             text = text.rpartition(_EARLIER_REPLY)[2]
         else:
@@ -36,26 +70,104 @@ class ChatTemplate:
             text = text.removeprefix(self._named_tokens.get("bos_token", ""))
         return self._vocabulary.encode_escaped(text, continues=True)
 
+    def render(
+        self,
+        messages: Sequence[Message],
+        options: TemplateOptions = NO_OPTIONS,
+        generation_prompt: bool = True,
+    ) -> str:
+        """Text for `Vocabulary.encode_escaped`."""
+        if not (options.continues and generation_prompt):
+            return self._render(messages, options, generation_prompt)
+        last = replace(messages[-1], content=f"{messages[-1].content}{_END_OF_CONTENT} ")
+        text = self._render([*messages[:-1], last], options, generation_prompt=False)
+        before, found, after = text.rpartition(_END_OF_CONTENT)
+        if not found:
+            raise _refusal("it leaves out the message that is to be continued")
+        is_trimmed = not after.startswith(" ")
+        return before.rstrip() if is_trimmed else before
+
     @cached_property
     def reply_padding(self) -> bytes:
         """A space that it puts before each reply, but leaves the model to write before the next."""
         with contextlib.suppress(ApiError):
-            padded = f"{self._render(_EARLIER_TURN[:1])} {_EARLIER_REPLY}"
-            if self._render([*_EARLIER_TURN, ("user", "Go on")]).startswith(padded):
+            padded = f"{self.render(_EARLIER_TURN[:1])} {_EARLIER_REPLY}"
+            if self.render([*_EARLIER_TURN, Message("user", "Go on")]).startswith(padded):
                 return b" "
         return b""
 
-    def _render(self, messages: Iterable[Message]) -> str:
-        escaped = [
-            {"role": _ROLES.get(role, role), "content": self._vocabulary.escape(text)}
-            for role, text in messages
-        ]
-        asked = {"messages": escaped, "add_generation_prompt": True}
+    def _render(
+        self, messages: Sequence[Message], options: TemplateOptions, generation_prompt: bool
+    ) -> str:
+        tools = list(options.tools) if self.reply_format.calls else []
         try:
-            return _sandbox.render(
-                self.source, self._named_tokens | asked | {"tools": None, "documents": None}
-            )
-        except RenderError as error:
-            cause = str(error)[:500].rstrip(".").encode(errors="replace").decode()
-            message = f"This model's chat template cannot render these messages: {cause}."
-            raise ApiError(400, message, "messages", "chat_template_error") from None
+            variables = {
+                "documents": None,
+                **self._effort_variables(options.reasoning_effort),
+                **self._escaped(options.kwargs),
+                **self._named_tokens,
+                "messages": [self._fields(message) for message in messages],
+                "tools": self._escaped(tools) or None,
+                "add_generation_prompt": generation_prompt,
+            }
+            return _sandbox.render(self.source, variables)
+        except (RenderError, RecursionError) as error:
+            raise _refusal(str(error)) from None
+
+    def _fields(self, message: Message) -> dict[str, Any]:
+        has_calls = self.reply_format.calls is not None
+        role, escape = _ROLES.get(message.role, message.role), self._vocabulary.escape
+        # Some clients keep a reply's reasoning in its content, where templates look for it.
+        inline = self.reply_format.reasoning if role == "assistant" else None
+        kept = inline if inline and not message.reasoning else ()
+        content = escape(message.content if has_calls else message.plain_text, kept)
+        fields: dict[str, Any] = {"role": role, "content": content}
+        if message.reasoning:
+            fields["reasoning_content"] = fields["thinking"] = escape(message.reasoning)
+        if message.calls and has_calls:
+            fields["tool_calls"] = self._escaped([_call_fields(call) for call in message.calls])
+        if message.tool_call_id:
+            fields["tool_call_id"] = escape(message.tool_call_id)
+        return fields
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item) for item in value]
+        return self._vocabulary.escape(value) if isinstance(value, str) else value
+
+    def _effort_variables(self, effort: str) -> dict[str, Any]:
+        if effort not in _NEAREST_EFFORTS:
+            return {"enable_thinking": False} if effort == "none" else {}
+        if effort not in self._efforts:
+            candidates = [effort, *_NEAREST_EFFORTS[effort]]
+            self._efforts[effort] = next(filter(self._takes_effort, candidates), None)
+        taken = self._efforts[effort]
+        return {"enable_thinking": True} | ({"reasoning_effort": taken} if taken else {})
+
+    def _takes_effort(self, effort: str) -> bool:
+        options = TemplateOptions(kwargs={"enable_thinking": True, "reasoning_effort": effort})
+        try:
+            self.render(_EARLIER_TURN[:1], options)
+        except ApiError:
+            return False
+        return True
+
+
+def _call_fields(call: ToolCall) -> dict[str, Any]:
+    """Templates take the arguments as a mapping."""
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise _refusal("the arguments of a tool call are not a JSON object")
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _refusal(cause: str) -> ApiError:
+    cause = cause[:500].rstrip(".").encode(errors="replace").decode()
+    message = f"This model's chat template cannot render these messages: {cause}."
+    return ApiError(400, message, "messages", "chat_template_error")

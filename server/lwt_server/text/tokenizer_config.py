@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, ValidationError, convert
+from msgspec.structs import asdict
 
 from lwt_engine.errors import ModelError
 from lwt_engine.shared.configs.base import ModelConfig
@@ -22,6 +25,10 @@ class Conventions:
     chat_template: str | None = None
     may_open_texts: bool = False
     """Whether a text gets the tokens that its tokenizer would put before it."""
+    after_reply: str = ""
+    """What the chat template puts after a reply."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Defaults, by the names of `Sampling`."""
 
 
 NO_CONVENTIONS = Conventions()
@@ -48,7 +55,31 @@ def read_conventions(folder: Path, config: ModelConfig) -> Conventions:
     ]
     others = tuple(filter(None, map(_text, listed)))
     template = None if config.template else _template(folder, keys.get("chat_template"))
-    return Conventions(named, others, frozenset(ends), template, may_open_texts=True)
+    sampling = _sampling(optional(_GENERATION_FILE), folder / _GENERATION_FILE)
+    return Conventions(
+        named, others, frozenset(ends), template, may_open_texts=True, sampling=sampling
+    )
+
+
+class _GenerationConfig(Struct):
+    do_sample: bool | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: int | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+
+
+def _sampling(keys: dict[str, Any], path: Path) -> dict[str, Any]:
+    try:
+        settings = asdict(convert(keys, _GenerationConfig))
+    except ValidationError as error:
+        raise ModelError(f"{path} has a bad setting: {error}.") from None
+    if settings.pop("do_sample") is False:
+        settings["temperature"] = 0.0
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _template(folder: Path, inline: Any) -> str | None:

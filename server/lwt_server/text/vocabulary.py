@@ -4,8 +4,8 @@ import copy
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -24,6 +24,9 @@ from lwt_server.text.tokenizer_config import NO_CONVENTIONS, Conventions
 # Unicode's noncharacters, which no vocabulary has a word for.
 _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _ESCAPE = "".join(secrets.choice(_NONCHARACTERS) for _ in range(12))
+# As `repr` and `json.dumps` write it, which templates apply to lists and objects.
+_QUOTED_ESCAPE = ascii(_ESCAPE)[1:-1]
+_MARKER = re.compile(r"<\S+>|\[\S+\]")
 _ANCHOR = "\ufffe"
 
 
@@ -41,6 +44,10 @@ class Vocabulary:
         named_end = tokenizer.token_to_id(conventions.named_tokens.get("eos_token", ""))
         self.ends = conventions.end_ids | {eos, eos if named_end is None else named_end}
         """Each of these ends a reply."""
+        self.markers = _markers(tokenizer, conventions.chat_template or "")
+        """The added tokens that the chat template writes, special or not, by their text."""
+        if end_of_turn := _end_of_turn(tokenizer, conventions.after_reply):
+            self.ends |= end_of_turn
         named = (*conventions.named_tokens.values(), *conventions.other_special_tokens)
         _make_special(tokenizer, self.ends, named)
         self._raw, self._literal = tokenizer, copy.copy(tokenizer)
@@ -77,12 +84,16 @@ class Vocabulary:
         """Adds no `opening`. Without `special_tokens`, the text of one stays text."""
         return self._encode(self._raw if special_tokens else self._literal, text, continues)
 
-    def escape(self, text: str) -> str:
-        """Break up the text of each special token, so that `encode_escaped` leaves it as text."""
-        return self._special_starts.sub(rf"\g<0>{_ESCAPE}", text) if self._special else text
+    def escape(self, text: str, kept: Collection[str] = ()) -> str:
+        """Break up each special token and marker, so that `encode_escaped` leaves it as text.
+
+        Markers that are `kept` stay whole, unless they are special.
+        """
+        starts = _starts_of(self._special_texts, self._marker_texts.difference(kept))
+        return starts.sub(rf"\g<0>{_ESCAPE}", text)
 
     def encode_escaped(self, text: str, continues: bool) -> list[int]:
-        return self._encode(self._unescaping, text, continues)
+        return self._encode(self._unescaping, text.replace(_QUOTED_ESCAPE, _ESCAPE), continues)
 
     def replace_special_tokens(self, text: str, replacement: Callable[[int], str]) -> str:
         return self._hidden_texts.sub(lambda found: replacement(self._hidden[found[0]]), text)
@@ -126,14 +137,12 @@ class Vocabulary:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @cached_property
-    def _special_starts(self) -> re.Pattern[str]:
-        texts = sorted(details.content for details in self._special.values())
-        return re.compile(
-            "|".join(
-                f"{re.escape(first)}(?={'|'.join(re.escape(text[1:]) for text in group)})"
-                for first, group in groupby(texts, lambda text: text[0])
-            )
-        )
+    def _special_texts(self) -> frozenset[str]:
+        return frozenset(details.content for details in self._special.values())
+
+    @cached_property
+    def _marker_texts(self) -> frozenset[str]:
+        return frozenset(self.markers)
 
     @cached_property
     def _unescaping(self) -> Tokenizer:
@@ -144,7 +153,8 @@ class Vocabulary:
         tokenizer.add_special_tokens(
             [
                 AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, special=True)
-                for token in self._special.values()
+                for token in self._raw.get_added_tokens_decoder().values()
+                if token.special or token.content in self.markers
             ]
         )
         return tokenizer
@@ -159,6 +169,32 @@ def read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _markers(tokenizer: Tokenizer, template: str) -> dict[str, int]:
+    added = {details.content: i for i, details in tokenizer.get_added_tokens_decoder().items()}
+    # A template that only strips reasoning names just the closing marker.
+    written = template + template.replace("</", "<")
+    return {text: i for text, i in added.items() if _MARKER.fullmatch(text) and text in written}
+
+
+def _end_of_turn(tokenizer: Tokenizer, after_reply: str) -> set[int]:
+    return {
+        token
+        for token, details in tokenizer.get_added_tokens_decoder().items()
+        if after_reply.startswith(details.content)
+        and (details.special or _MARKER.fullmatch(details.content))
+    }
+
+
+@lru_cache
+def _starts_of(special: frozenset[str], markers: frozenset[str]) -> re.Pattern[str]:
+    """Matches the first character of each."""
+    choices = (
+        f"{re.escape(first)}(?={'|'.join(re.escape(text[1:]) for text in group)})"
+        for first, group in groupby(sorted(special | markers), lambda text: text[0])
+    )
+    return re.compile("|".join(choices) or "(?!)")
 
 
 def _make_special(tokenizer: Tokenizer, ends: Iterable[int], texts: Iterable[str]) -> None:

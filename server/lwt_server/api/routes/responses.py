@@ -22,8 +22,8 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.deltas import Delta, Usage
 from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
+from lwt_server.pipeline.chat import repeated_fields
 from lwt_server.pipeline.pipeline import Pipeline
-from lwt_server.pipeline.responses import repeated_fields
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ResponseBody
 from lwt_server.sessions.models import TokenTexts
@@ -81,7 +81,13 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
         if after and after not in items:
             raise ApiError(404, "This response has no such item.", "after")
         first = ids.index(after) + 1 if after else 0
-        return page([_input_item(i, *items[i]) for i in ids[first : first + limit + 1]], limit)
+        return page(
+            [
+                _input_item(i, items[i].role, items[i].content)
+                for i in ids[first : first + limit + 1]
+            ],
+            limit,
+        )
 
     return routes
 
@@ -137,19 +143,21 @@ def _stream(reply: Reply, begun: Json) -> Response:
 
 
 def _begun(reply_id: str, created: int, repeated: Json) -> Json:
-    return repeated | {
-        "id": ID_PREFIX + reply_id,
-        "object": "response",
-        "created_at": created,
-        "status": "in_progress",
-        "output": [],
-        "error": None,
-        "incomplete_details": None,
-        "tools": [],
-        "parallel_tool_calls": False,
-        "truncation": "disabled",
-        "usage": None,
-    }
+    return (
+        {"tools": [], "parallel_tool_calls": False}
+        | repeated
+        | {
+            "id": ID_PREFIX + reply_id,
+            "object": "response",
+            "created_at": created,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "truncation": "disabled",
+            "usage": None,
+        }
+    )
 
 
 def _ended(begun: Json, part: Json, last: Delta, usage: Usage) -> Json:
