@@ -5,6 +5,8 @@ from lwt_engine.ops.cpu.backend import CpuOps
 from tests.helpers.families import TINY_CONFIGS, write_tiny
 from tests.helpers.support import EOS, TINY
 
+QUICK_FAMILIES = "lwt", "qwen3_5"
+
 
 @pytest.fixture(scope="session")
 def model(base_folder):
@@ -23,6 +25,12 @@ def tiny_models(tmp_path_factory):
     return models
 
 
-@pytest.fixture(scope="session", params=TINY_CONFIGS)
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(family, marks=() if family in QUICK_FAMILIES else pytest.mark.slow)
+        for family in TINY_CONFIGS
+    ],
+)
 def any_model(request, tiny_models):
     return tiny_models[request.param]
