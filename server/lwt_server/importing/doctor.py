@@ -5,7 +5,7 @@ import math
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch.nn.utils import parametrize
@@ -114,7 +114,7 @@ def _logprobs_by_transformers(folder: Path, text: list[int]) -> torch.Tensor:
 
     transformers.logging.set_verbosity(logging.ERROR)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype="auto", trust_remote_code=False, use_safetensors=True
     )
     checkpoint = Checkpoint(folder)
