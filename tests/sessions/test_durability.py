@@ -92,7 +92,7 @@ def test_any_mix_scores_as_a_cold_run_and_leaves_nothing_behind(
     models = Catalog(list(map(str, sources)), data_dir).models.values()
     traffic, state = Traffic(models, seed), max(model.config.state_bytes for model in models)
     budgets = {"memory": in_memory * len(models) * (state + 4096), "disk": on_disk * state}
-    flags = [f"--cache-{tier}={size}" for tier, size in budgets.items()]
+    flags = [f"--cache-{tier}={size}B" for tier, size in budgets.items()]
     for ending in ("terminate", "kill", None):
         with serving(data_dir, *sources, "--slots", "4", *flags) as client:
             for _ in range(60):

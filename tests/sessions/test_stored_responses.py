@@ -20,7 +20,7 @@ def budgeted(instruct_folder, tmp_path_factory, new_store_url):
     """A client of a server with two keys. It stores no snapshot, and has memory for a few."""
     root, store_url = tmp_path_factory.mktemp("budgeted"), new_store_url()
     folders = instruct_folder, *(write_mamba(root / name, *TEMPLATES[name]) for name in MODELS[1:])
-    flags = [f"--response-disk={BUDGET}", "--cache-memory=3MB", "--cache-disk=0", "--slots=2"]
+    flags = [f"--response-disk={BUDGET}B", "--cache-memory=3MB", "--cache-disk=0", "--slots=2"]
     flags += ["--api-key=key-a", "--api-key=key-b", *store_flags(store_url)]
     with serving(root / "data", *folders, *flags) as client:
         client.database = Database(root / "data", store_url)
