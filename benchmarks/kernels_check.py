@@ -8,7 +8,7 @@ import multiprocessing
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,16 +17,10 @@ from typing import Annotated, Any, NamedTuple
 import joblib
 import triton
 import typer
-from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from lwt_engine.devices.backends import Gpu, gpu_backend
-from lwt_engine.devices.sizing import start_engine
-from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
-from lwt_engine.ops.gpu.program import Launch, Program
-from lwt_engine.ops.interface import CPU
-from lwt_engine.shared.configs.base import ModelConfig
-from lwt_engine.shared.settings import DEFAULT_POOL_BYTES, WeightFormat
+from benchmarks.kernel_launches import MODELS, recorded_launches
+from lwt_engine.ops.gpu.program import Launch
 
 TARGETS = {
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
@@ -36,14 +30,8 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "sm_90": GPUTarget("cuda", 90, 32),
 }
-_WIRED = replace(LWT_80M, layers=1, gate="channel", merge="sum", router_softmax="all")
-MODELS: dict[str, tuple[ModelConfig, WeightFormat]] = {
-    "LWT-80M": (LWT_80M, "float16"),
-    "LWT-80M in int8": (replace(LWT_80M, layers=1), "int8"),
-    "another wiring": (replace(_WIRED, qk_map="silu", head_norm="each_bank"), "float16"),
-    "Mamba-2": (replace(MAMBA2_130M, layers=1), "float16"),
-    "microgpt": (MICROGPT, "float16"),
-}
+ON_EVERY_TARGET = "LWT-80M", "Qwen3.5-0.8B"
+QUICK = *ON_EVERY_TARGET, "LWT-80M in int8", "another wiring", "Mamba-2", "microgpt"
 NO_SPILLS_ON = "gfx1151"
 MAX_SHARED_BYTES = {"hip": 64 << 10, "cuda": 227 << 10}
 
@@ -69,18 +57,6 @@ class _AbsentGpu:
 
     def get_current_target(self) -> GPUTarget:
         return TARGETS[self.name]
-
-
-def _launches(folder: Path, weights: WeightFormat) -> Iterator[Launch]:
-    backend = gpu_backend(Gpu(CPU, "absent", "any"), "kernels", weights)
-    # A pool over 2 GiB is addressed with other instructions.
-    for pool_bytes in (DEFAULT_POOL_BYTES, 3 << 30):
-        runner = start_engine(folder, backend, pool_bytes, None).runner
-        for program in (runner.decode, runner.mixed, runner.rescore):
-            assert isinstance(program, Program)
-            for stage in program.stages:
-                for bucket in stage.buckets:
-                    yield from bucket.launches
 
 
 def _label(launch: Launch) -> str:
@@ -114,8 +90,8 @@ def compile_for(target: str, launches: list[Launch]) -> list[Cost]:
     return sorted(costs.values())
 
 
-def _compile_model(target: str, folder: Path) -> list[Cost]:
-    return compile_for(target, list(_launches(folder, MODELS[folder.name][1])))
+def _compile_model(target: str, model: str) -> list[Cost]:
+    return compile_for(target, list(recorded_launches(MODELS[model])))
 
 
 def faults(target: str, costs: list[Cost]) -> Iterator[str]:
@@ -127,23 +103,28 @@ def faults(target: str, costs: list[Cost]) -> Iterator[str]:
 
 
 def main(
-    targets: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
-    every_model: Annotated[
-        bool, typer.Option(help=f"Or else only LWT-80M, on all but {NO_SPILLS_ON}.")
-    ] = False,
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"By default all, and then {NO_SPILLS_ON} gets every model."),
+    ] = None,
+    every_model: Annotated[bool, typer.Option(help="Every model on each target.")] = False,
 ) -> None:
     if unknown := set(targets or ()) - TARGETS.keys():
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(TARGETS)}.")
+
+    def models_for(target: str) -> Iterable[str]:
+        if every_model:
+            return MODELS
+        if target != NO_SPILLS_ON:
+            return ON_EVERY_TARGET
+        return QUICK if targets else MODELS
+
     found = list[str]()
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(joblib.cpu_count(), multiprocessing.get_context("spawn")) as pool,
-    ):
-        folders = [save_untrained(Path(scratch, name), MODELS[name][0]) for name in MODELS]
+    with ProcessPoolExecutor(joblib.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         jobs = {
-            (target, folder.name): pool.submit(_compile_model, target, folder)
+            (target, model): pool.submit(_compile_model, target, model)
             for target in targets or TARGETS
-            for folder in (folders if every_model or target == NO_SPILLS_ON else folders[:1])
+            for model in models_for(target)
         }
         for (target, model), job in jobs.items():
             title, costs = f"{target}, {model}", job.result()

@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.kernel_launches import MODELS, recorded_launches
 from benchmarks.kernels_check import Cost, faults
 from lwt_engine.devices.backends import gpu_backend
 from lwt_engine.devices.sizing import start_engine
@@ -23,14 +24,16 @@ from lwt_engine.ops.gpu import tiles
 from lwt_engine.ops.gpu.embedding import take_rows
 from lwt_engine.ops.gpu.program import Bucket, RecordedStage
 from lwt_engine.ops.interface import CPU
+from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.shared.settings import DEFAULT_POOL_BYTES
+from tests.helpers.families import TINY_CONFIGS
 from tests.helpers.interpreter import some_gpu
 from tests.helpers.oracle import oracle_logprobs
 from tests.helpers.support import MICRO, TINY, tokens_of
 
 
-def gpu_engine(folder, *sizes):
-    return Engine(load_model(folder, gpu_backend(some_gpu(), "graphs").ops), *sizes)
+def gpu_engine(folder, *sizes, **options):
+    return Engine(load_model(folder, gpu_backend(some_gpu(), "graphs").ops), *sizes, **options)
 
 
 def buckets_of(engine):
@@ -38,11 +41,14 @@ def buckets_of(engine):
     return [bucket for program in programs for stage in program.stages for bucket in stage.buckets]
 
 
+def logprobs_of(updates):
+    return [s.logprob for update in updates for s in (*update.prompt_scores, update.score) if s]
+
+
 def assert_follows_the_oracle(folder, request, updates):
     text = request.prompt + tokens_of(updates)
-    scores = [s for update in updates for s in (*update.prompt_scores, update.score) if s]
     expected = oracle_logprobs(folder, text)[range(len(text) - 1), text[1:]]
-    assert [score.logprob for score in scores] == pytest.approx(expected, abs=1e-4)
+    assert logprobs_of(updates) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +76,61 @@ def test_a_batch_that_shrinks_through_padded_buckets_matches_float64(micro_folde
     for request in requests:
         assert_follows_the_oracle(micro_folder, request, updates[request.id])
     assert engine.runner.states[7].isnan().all()
+
+
+def paged_engines(folder, *sizes, **options):
+    """One with graphs, whose unwritten places hold NaN, and one on the reference ops."""
+    options |= {"pages": 8, "page_size": 16}
+    ours = gpu_engine(folder, *sizes, **options)
+    ours.runner.kv[:8] = torch.nan
+    return ours, Engine(load_model(folder, ReferenceOps()), *sizes, **options)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        family if family == "qwen3_5" else pytest.param(family, marks=pytest.mark.slow)
+        for family, config in TINY_CONFIGS.items()
+        if config.kv
+    ],
+)
+def test_a_model_with_attention_crosses_pages_in_graphs(family, tmp_path):
+    """The short prompt's reply leaves its first page while the long prompt is still being read."""
+    folder, generator = save_untrained(tmp_path, TINY_CONFIGS[family].reduced()), random.Random(0)
+    requests = [
+        Request(
+            i, generator.choices(range(300), k=n), 4, Sampling(seed=i, ignore_eos=True), 0, True
+        )
+        for i, n in enumerate([15, 19])
+    ]
+    engines = paged_engines(folder, 2, 16, prefill_budget_while_decoding=7)
+    actual, expected = (engine.run(*requests) for engine in engines)
+    for i, request in enumerate(requests):
+        assert len(logprobs_of(actual[i])) == len(request.prompt) + 3
+        assert tokens_of(actual[i]) == tokens_of(expected[i])
+        # A key or a value may round the other way to float16.
+        assert logprobs_of(actual[i]) == pytest.approx(logprobs_of(expected[i]), abs=1e-3)
+    assert engines[0].runner.decode.stages[0].buckets[0].graph
+
+
+def test_a_reply_that_ends_between_two_syncs_leaves_its_neighbour_alone(tmp_path):
+    folder = save_untrained(tmp_path, TINY_CONFIGS["llama"].reduced())
+    # The penalty makes the first reply 5, 6 and the end.
+    ending = Sampling(temperature=0, logit_bias={5: 90, 6: 60, 0: 30}, repetition_penalty=100)
+    requests = (
+        Request(0, [7], 9, ending),
+        Request(1, [9] * 14, 5, Sampling(seed=0, ignore_eos=True)),
+    )
+    ours, theirs = paged_engines(folder, 2, 16, 8)
+    actual, expected = ours.run(*requests), theirs.run(*requests)
+    assert ours.runner.kv[8].any(), "nothing ran in the scratch page"
+    assert [tokens_of(actual[i]) for i in (0, 1)] == [tokens_of(expected[i]) for i in (0, 1)]
+
+
+@pytest.mark.slow
+def test_the_start_up_check_passes_a_hybrid(tmp_path):
+    folder = save_untrained(tmp_path, TINY_CONFIGS["qwen3_5"].reduced())
+    assert check_engine(gpu_engine(folder, 2, 40, page_size=16), folder, every_bucket=False) < 1e-3
 
 
 def test_the_larger_tiles(monkeypatch):
@@ -105,6 +166,11 @@ def test_a_decode_step_is_one_graph_of_at_most_100_launches(full_size):
     (stage,) = full_size.runner.decode.stages
     launches = {bucket.rows: len(bucket.launches) for bucket in stage.buckets}
     assert launches == dict.fromkeys([1, 2, 3, 4], 75) | dict.fromkeys([16, 64, 256, 325], 99)
+
+
+@pytest.mark.parametrize("model", ["Qwen3.5-27B in int8", "Nemotron-3-Nano-4B"])
+def test_the_largest_models_fit_the_limits_of_a_grid(model):
+    assert all(n < 2**16 for launch in recorded_launches(MODELS[model]) for n in launch.grid[1:])
 
 
 def test_layers_share_their_buffers(full_size):
