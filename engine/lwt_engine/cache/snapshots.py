@@ -55,11 +55,11 @@ class Snapshots:
 
     def get(self, name: bytes) -> Saved | None:
         snapshot = self._by_name.get(name)
-        return snapshot and Saved(snapshot.state, snapshot.length, snapshot.pages)
+        return Saved(snapshot.state, snapshot.length, snapshot.pages) if snapshot else None
 
     def read_state(self, name: bytes) -> Tensor | None:
         snapshot = self._by_name.get(name)
-        return snapshot and snapshot.state.cpu()
+        return snapshot.state.cpu() if snapshot else None
 
     def read_pages(self, name: bytes, first: int, count: int) -> Tensor | None:
         with self._reading_pages:
