@@ -15,6 +15,7 @@ import uvicorn
 
 from lwt_server.api.access import Access
 from lwt_server.api.connection import Connection
+from lwt_server.catalog.catalog import ServedModel
 from lwt_server.limits import KEEP_ALIVE_SECONDS
 from lwt_server.options import Options
 from lwt_server.service import Servable, Service
@@ -105,11 +106,19 @@ class Server(uvicorn.Server):
         host, port, *_ = self.servers[0].sockets[0].getsockname()
         own = "localhost" if ipaddress.ip_address(host).is_unspecified else host
         listening, url = (f"http://{f'[{h}]' if ':' in h else h}:{port}" for h in (host, own))
-        is_instructed = self._served.catalog.find(None).config.template
-        body = {"prompt": "What is the capital of France?" if is_instructed else ""}
+        route, body = _first_request(self._served.catalog.find(None))
         key = ' -H "Authorization: Bearer $LWT_API_KEY"' if self._options.keys else ""
-        curl = f"curl {shlex.quote(f'{url}/v1/completions')}{key} -d '{json.dumps(body)}'"
+        curl = f"curl {shlex.quote(f'{url}/v1/{route}')}{key} -d '{json.dumps(body)}'"
         logger.info(
             "Serving %s (%s) at %s\n  Playground: %s/\n  Try: %s",
             *(self._model_names, hardware, listening, url, curl),
         )
+
+
+def _first_request(model: ServedModel) -> tuple[str, dict[str, object]]:
+    """A route and a body that show what the model can do."""
+    question = "What is the capital of France?"
+    # microgpt has a chat template too, but no room for a question.
+    if model.chat_template and (model.config.max_context or math.inf) > 4 * len(question):
+        return "chat/completions", {"messages": [{"role": "user", "content": question}]}
+    return "completions", {"prompt": question if model.config.template else ""}
