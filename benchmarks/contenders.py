@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.launch import running_server
 from benchmarks.load import Stream, run_all, seconds_for, seconds_to_first_token
-from benchmarks.worker import PEER, PLAIN, SLOTS
+from benchmarks.worker import PEER, PLAIN, POOL_BYTES, SLOTS
 from lwt_engine.shared.settings import WeightFormat
 from lwt_server.engine_link.process import engine_environment
 
@@ -27,7 +27,8 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 HTTP = "over HTTP"
 
 Figures = dict[str, float]
-"""`rate` in tokens a second, and over HTTP `first` and `p99` in seconds."""
+"""`rate` in tokens a second, and over HTTP `first` and `p99` in seconds. llama.cpp's prefill
+also has the `streams` that its tokens were divided among."""
 
 
 def reply_tokens(streams: int) -> int:
@@ -90,7 +91,8 @@ class Worker:
         return {"rate": self.call("decode", streams, max(4, min(64, 512 // streams)), temperature)}
 
     def prefill(self, tokens: int) -> Figures:
-        return {"rate": self.call("prefill", tokens)}
+        figures: Figures = self.call("prefill", tokens)
+        return figures
 
 
 Contender = OverHttp | Worker
@@ -113,6 +115,6 @@ def worker(kind: str, path: Path = Path(), weights: WeightFormat = "float16") ->
 
 @contextmanager
 def over_http(folder: Path, weights: WeightFormat) -> Iterator[OverHttp]:
-    flags = "--device", "cpu", "--weights", weights, "--slots", str(SLOTS), "--pool-memory", "3GiB"
-    with running_server(folder, *flags) as server:
+    flags = "--device", "cpu", "--weights", weights, "--slots", str(SLOTS)
+    with running_server(folder, *flags, "--pool-memory", f"{POOL_BYTES >> 30}GiB") as server:
         yield OverHttp(server.url, server.process.pid)

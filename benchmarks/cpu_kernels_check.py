@@ -8,6 +8,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lwt_engine.shared.configs.base import ModelConfig
+
 _AVX2 = "+avx,+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 
@@ -23,20 +25,46 @@ TARGETS = {
 _MISSING_ROUTINE = re.compile(r"__(extend|trunc)\w+2|__gnu_[fh]2[fh]_ieee")
 
 
+def _configs() -> list[ModelConfig]:
+    """Small models that between them call every kernel that any family does."""
+    from msgspec.structs import replace
+
+    from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, QWEN3_5_0_8B
+    from lwt_engine.shared.configs.lfm2 import Lfm2Config
+    from lwt_engine.shared.configs.nemotron_h import NemotronHConfig
+
+    qwen = replace(QWEN3_5_0_8B.reduced(), vocab_size=64, dim=64, window=64)
+    shared = "vocab_size", "dim", "layers", "heads", "kv_heads", "head_dim", "window"
+    sizes = {name: getattr(qwen, name) for name in shared} | {"eos_token_id": 0}
+    return [
+        replace(LWT_80M.reduced(), vocab_size=64, qk_map="elu+1"),
+        replace(MAMBA2_130M.reduced(), vocab_size=64),
+        MICROGPT,
+        qwen,
+        Lfm2Config(
+            model_type="lfm2",
+            layer_types=("conv", "full_attention"),
+            intermediate_size=64,
+            rope=qwen.rope,
+            **sizes,
+        ),
+        NemotronHConfig(
+            model_type="nemotron_h", layer_types=("attention", "mlp"), mlp_dim=64, **sizes
+        ),
+    ]
+
+
 def _assembly(target: str) -> str:
     """Run in a process whose Numba was told of the target."""
     import llvmlite.binding as llvm
-    from msgspec.structs import replace
 
     from lwt_engine.devices.backends import cpu_backend
     from lwt_engine.devices.sizing import start_engine
-    from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, save_untrained
+    from lwt_engine.diagnostics.untrained import save_untrained
     from lwt_engine.ops.cpu.jit import Kernel
 
-    small = {"layers": 1, "vocab_size": 64}
-    configs = replace(LWT_80M, **small, qk_map="elu+1"), replace(MAMBA2_130M, **small), MICROGPT
     with tempfile.TemporaryDirectory() as scratch:
-        for config in configs:
+        for config in _configs():
             start_engine(save_untrained(Path(scratch), config), cpu_backend(1, "int8"), 1 << 30, 1)
     if target != "Arm":
         return "".join(function._library.get_asm_str() for function in Kernel.compiled.values())

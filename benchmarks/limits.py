@@ -10,13 +10,12 @@ from lwt_engine.ops.cpu.integers import BLOCK_WORDS, DOTS, GROUP, add_dots, begi
 from lwt_engine.ops.cpu.intrinsics import at, prefetch
 from lwt_engine.ops.cpu.jit import Counts, Floats, Kernel, Weights
 from lwt_engine.ops.cpu.program import Program
-from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, WIDTH
+from lwt_engine.ops.cpu.target import CACHE_LINE, TALL_WIDTH, TILE_ROWS, WIDTH
 from lwt_engine.ops.cpu.vectors import add, add_outer, load, splat, store, store_tile
 
 _MEMORY_BYTES = 1 << 30
 _CELLS = 256
 _STEPS = 1 << 15
-_ROWS = 6
 
 
 class _Read(NamedTuple):
@@ -53,7 +52,7 @@ def _multiply_floats(arguments: Any, _start: int, _stop: int, cell: int) -> None
     tile = z, z, z, z, z, z
     for i in range(_STEPS):
         tile = add_outer(tile, at(a.floats, i % DOTS), DOTS, load(at(a.floats, i % 2 * WIDTH), z))
-    store_tile(at(a.out, cell * _ROWS * WIDTH), WIDTH, tile)
+    store_tile(at(a.out, cell * TILE_ROWS * WIDTH), WIDTH, tile)
 
 
 def _multiply_integers(arguments: Any, _start: int, _stop: int, cell: int) -> None:
@@ -65,7 +64,7 @@ def _multiply_integers(arguments: Any, _start: int, _stop: int, cell: int) -> No
         weights = at(a.weights, i % 2 * GROUP * WIDTH)
         dots = add_dots(dots, at(a.words, i % DOTS), BLOCK_WORDS, weights)
     store_tile(
-        at(a.out, cell * _ROWS * WIDTH),
+        at(a.out, cell * TILE_ROWS * WIDTH),
         WIDTH,
         end_dots(tile, dots, a.words, BLOCK_WORDS, splat(1, TALL_WIDTH)),
     )
@@ -76,7 +75,10 @@ class Machine:
 
     def __init__(self) -> None:
         self._threads = joblib.cpu_count(only_physical_cores=True)
-        self._data, self._out = torch.ones(_MEMORY_BYTES // 4), torch.empty(_CELLS * _ROWS * WIDTH)
+        self._data, self._out = (
+            torch.ones(_MEMORY_BYTES // 4),
+            torch.empty(_CELLS * TILE_ROWS * WIDTH),
+        )
         self._reader = Kernel(_read, cache=False)
 
     def bytes_read(self) -> float:
@@ -88,12 +90,12 @@ class Machine:
 
     def operations(self) -> tuple[float, float]:
         """In float32 and in int8. A multiply-add counts as two."""
-        words = torch.ones(_ROWS * BLOCK_WORDS, dtype=torch.int32)
+        words = torch.ones(TILE_ROWS * BLOCK_WORDS, dtype=torch.int32)
         weights = torch.ones(2 * GROUP * WIDTH, dtype=torch.int8)
         operands = _Arithmetic(self._data, words, weights, self._out)
         kernels = (Kernel(f, cache=False) for f in (_multiply_floats, _multiply_integers))
         floats, integers = (min(self._seconds(k, operands) for _ in range(5)) for k in kernels)
-        count = 2 * _CELLS * _STEPS * _ROWS * TALL_WIDTH
+        count = 2 * _CELLS * _STEPS * TILE_ROWS * TALL_WIDTH
         return count / floats, GROUP * count / integers
 
     def _seconds(self, kernel: Kernel, arguments: Any) -> float:

@@ -1,77 +1,31 @@
-"""The peer: llama.cpp's bare engine, with no HTTP or sampling, on one of our Mamba-2 folders."""
+"""The peer: llama.cpp's bare engine, with no HTTP or sampling."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gguf
 import joblib
 import llama_cpp
 import numpy as np
-from safetensors.numpy import load_file
 
 from lwt_engine.diagnostics.timing import new_prompt
-from lwt_engine.shared.configs.mamba2 import Mamba2Config
-from lwt_engine.shared.configs.read import read_config
-from lwt_engine.shared.files import WEIGHTS_FILE
-from lwt_engine.shared.settings import WeightFormat
 
-_TYPES = {"float16": gguf.GGMLQuantizationType.F16, "int8": gguf.GGMLQuantizationType.Q8_0}
 _BATCH = 2048
+_WARM_UP_TOKENS = 512
+_WARM_UP_STEPS = 2
+# llama.cpp reads several short prompts faster than one of their total length.
+_PREFILL_STREAMS = 1, 8, 32
+_MIN_PROMPT = 16
 
 
-def _tensors(folder: Path, config: Mamba2Config) -> Iterator[tuple[str, np.ndarray, bool]]:
-    """Under llama.cpp's names and in its shapes, and whether each is a matrix."""
-    ours = {n: w.astype(np.float32) for n, w in load_file(folder / WEIGHTS_FILE).items()}
-    yield "token_embd.weight", ours["backbone.embeddings.weight"], True
-    yield "output_norm.weight", ours["backbone.norm_f.weight"], False
-    for index in range(config.layers):
-        at, block = f"backbone.layers.{index}.", f"blk.{index}."
-        for side in ("in", "out"):
-            yield f"{block}ssm_{side}.weight", ours[f"{at}mixer.{side}_proj.weight"], True
-        for name, tensor in (
-            ("attn_norm.weight", ours[at + "norm.weight"]),
-            ("ssm_conv1d.weight", ours[at + "mixer.conv1d.weight"][:, 0]),
-            ("ssm_conv1d.bias", ours[at + "mixer.conv1d.bias"]),
-            ("ssm_dt.bias", ours[at + "mixer.dt_bias"]),
-            ("ssm_a", -np.exp(ours[at + "mixer.A_log"])[:, None]),
-            ("ssm_d", ours[at + "mixer.D"][:, None]),
-            ("ssm_norm.weight", ours[at + "mixer.norm.weight"].reshape(config.groups, -1)),
-        ):
-            yield block + name, np.ascontiguousarray(tensor), False
-
-
-def write_gguf(folder: Path, weights: WeightFormat) -> Path:
-    config, path = read_config(folder), folder / f"{weights}.gguf"
-    assert isinstance(config, Mamba2Config)
-    writer = gguf.GGUFWriter(path, "mamba2")
-    sizes = {
-        "vocab_size": config.vocab_size,
-        "context_length": 1 << 20,
-        "block_count": config.layers,
-        "embedding_length": config.dim,
-        "feed_forward_length": 0,
-        "attention.head_count": config.heads,
-        "ssm.conv_kernel": config.conv_kernel,
-        "ssm.inner_size": config.inner_dim,
-        "ssm.state_size": config.state_size,
-        "ssm.time_step_rank": config.heads,
-        "ssm.group_count": config.groups,
-    }
-    for key, size in sizes.items():
-        writer.add_uint32(f"mamba2.{key}", size)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
-    writer.add_tokenizer_model("none")
-    for name, tensor, is_matrix in _tensors(folder, config):
-        kind = _TYPES[weights] if is_matrix else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(name, gguf.quants.quantize(tensor, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+class Row(NamedTuple):
+    token: int
+    stream: int
+    position: int
+    wants_logits: bool
 
 
 class Llama:
@@ -81,51 +35,68 @@ class Llama:
         # Not mapped from the file, so that its weights can lie in huge pages as ours do.
         parameters.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self._model: Any = llama_cpp.llama_model_load_from_file(bytes(path), parameters)
+        if not self._model:
+            raise RuntimeError(f"llama.cpp could not load {path}.")
         self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         self._batch = llama_cpp.llama_batch_init(_BATCH, 0, 1)
+        self._best_streams: dict[int, int] = {}
 
     def decode_rate(self, streams: int, steps: int) -> float:
-        with self._context(streams) as context:
+        with self._context(streams, _WARM_UP_STEPS + steps) as context:
             # The first steps touch the states' memory and build the graph.
-            for step in range(-2, steps):
-                if step == 0:
+            for step in range(_WARM_UP_STEPS + steps):
+                if step == _WARM_UP_STEPS:
                     started = time.perf_counter()
-                tokens = new_prompt(self._vocab, streams)
-                self._run(context, [(t, i, step + 2, True) for i, t in enumerate(tokens)])
+                tokens = enumerate(new_prompt(self._vocab, streams))
+                self._run(context, [Row(token, i, step, wants_logits=True) for i, token in tokens])
             return streams * steps / (time.perf_counter() - started)
 
-    def prefill_rate(self, length: int) -> float:
-        with self._context(1) as context:
-            self._read(context, new_prompt(self._vocab, min(length, 512)))
+    def prefill(self, length: int) -> dict[str, float]:
+        """Its rate over that many tokens, and among how many streams it does best with them."""
+        trial = min(length, _BATCH)
+        if trial not in self._best_streams:
+            shapes = [n for n in _PREFILL_STREAMS if n == 1 or trial // n >= _MIN_PROMPT]
+            self._best_streams[trial] = max(shapes, key=lambda n: self._prefill_rate(trial, n))
+        streams = self._best_streams[trial]
+        return {"rate": self._prefill_rate(length, streams), "streams": streams}
+
+    def logprobs(self, prompt: list[int]) -> list[float]:
+        """Of each token but the first."""
+        with self._context(1, len(prompt)) as context:
+            self._run(context, [Row(t, 0, i, wants_logits=True) for i, t in enumerate(prompt)])
+            shape = len(prompt), self._vocab
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), shape)
+            pairs = zip(logits[:-1], prompt[1:], strict=True)
+            return [float(row[t] - np.logaddexp.reduce(row, dtype=float)) for row, t in pairs]
+
+    def _prefill_rate(self, length: int, streams: int) -> float:
+        with self._context(streams, math.ceil(length / streams)) as context:
+            self._run(context, self._prompts(min(length, _WARM_UP_TOKENS), streams))
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
-            prompt, started = new_prompt(self._vocab, length), time.perf_counter()
-            self._read(context, prompt)
+            rows, started = self._prompts(length, streams), time.perf_counter()
+            for first in range(0, length, _BATCH):
+                self._run(context, rows[first : first + _BATCH])
             return length / (time.perf_counter() - started)
 
-    def logprobs_after(self, prompt: list[int]) -> list[float]:
-        with self._context(1) as context:
-            self._read(context, prompt)
-            logits = np.array(llama_cpp.llama_get_logits_ith(context, -1)[: self._vocab])
-        return list(logits - np.logaddexp.reduce(logits))
+    def _prompts(self, length: int, streams: int) -> list[Row]:
+        """The tokens are dealt to the streams in turn. As in one prompt, one needs logits."""
+        return [
+            Row(token, i % streams, i // streams, wants_logits=i == length - 1)
+            for i, token in enumerate(new_prompt(self._vocab, length))
+        ]
 
     @contextmanager
-    def _context(self, streams: int) -> Iterator[Any]:
+    def _context(self, streams: int, tokens_each: int) -> Iterator[Any]:
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_seq_max, parameters.n_batch = streams, _BATCH
-        parameters.n_ctx = max(_BATCH, 256 * streams)
+        parameters.n_ctx = max(_BATCH, streams * max(tokens_each, 256))
         threads = joblib.cpu_count(only_physical_cores=True)
         parameters.n_threads = parameters.n_threads_batch = threads
         context: Any = llama_cpp.llama_init_from_model(self._model, parameters)
         yield context
         llama_cpp.llama_free(context)
 
-    def _read(self, context: Any, prompt: list[int]) -> None:
-        rows = [(token, 0, place, place == len(prompt) - 1) for place, token in enumerate(prompt)]
-        for first in range(0, len(rows), _BATCH):
-            self._run(context, rows[first : first + _BATCH])
-
-    def _run(self, context: Any, rows: list[tuple[int, int, int, bool]]) -> None:
-        """Each row is a token, its stream, its position and whether its logits are wanted."""
+    def _run(self, context: Any, rows: list[Row]) -> None:
         batch = self._batch
         batch.n_tokens = len(rows)
         for i, row in enumerate(rows):

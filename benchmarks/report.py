@@ -11,7 +11,9 @@ from benchmarks.worker import ENGINE, PEER, PLAIN
 from lwt_engine.diagnostics.untrained import LWT_80M
 from lwt_engine.models.families import tensor_shapes
 
-MAMBA, LWT = "Mamba-2", "LWT-80M"
+MAMBA, LWT, QWEN = "Mamba-2", "LWT-80M", "Qwen3.5-0.8B"
+WITH_PEER = MAMBA, QWEN
+"""The models that llama.cpp can run."""
 SAMPLED, GREEDY, PREFILL, MEMORY = "sampled", "greedy", "prefill", "memory"
 BANDWIDTH, ARITHMETIC = "bandwidth", "arithmetic"
 
@@ -68,13 +70,17 @@ def ratios(records: list[Record]) -> Iterator[list[str]]:
         pairs = (zip(rates(weights), bases(weights), strict=False) for weights in _BYTES_PER_WEIGHT)
         return [label, *(_spread([a / b for a, b in each], ".2f") for each in pairs)]
 
-    for label, work, size in (
+    headlines = (
         ("32 streams", SAMPLED, 32),
         (f"a prompt of {_HEADLINE_PROMPT:,}", PREFILL, _HEADLINE_PROMPT),
         ("1 stream", SAMPLED, 1),
-    ):
-        peer = {w: _values(records, MAMBA, w, PEER, work, size) for w in _BYTES_PER_WEIGHT}
-        yield row(f"{MAMBA}, {label}, against {PEER}", ours(MAMBA, work, size), peer.__getitem__)
+    )
+    for model in dict.fromkeys(r.model for r in records if r.kind == PEER):
+        for label, work, size in headlines:
+            peer = {w: _values(records, model, w, PEER, work, size) for w in _BYTES_PER_WEIGHT}
+            yield row(
+                f"{model}, {label}, against {PEER}", ours(model, work, size), peer.__getitem__
+            )
     if alone := ours(LWT, SAMPLED, 1)("float16"):
         limits = {
             w: [
@@ -90,7 +96,10 @@ def ratios(records: list[Record]) -> Iterator[list[str]]:
 
 
 def _model_tables(records: list[Record], model: str) -> Iterator[str]:
-    other, other_weights = (PEER, None) if model == MAMBA else (PLAIN, "float32")
+    other, other_weights = (PEER, None) if model in WITH_PEER else (PLAIN, "float32")
+    precisions = [
+        w for w in _BYTES_PER_WEIGHT if w in _distinct(records, "weights", model, SAMPLED)
+    ]
 
     def rates(weights: str, work: str, size: object) -> list[str]:
         entrants = (other_weights or weights, other), (weights, ENGINE), (weights, HTTP)
@@ -102,7 +111,7 @@ def _model_tables(records: list[Record], model: str) -> Iterator[str]:
         waits = (_values(records, *key, figure=figure) for figure in ("first", "p99"))
         return [
             *(weights, str(size), *rates(weights, SAMPLED, size)),
-            " / ".join(f"{median(values):,.0f}" for values in greedy),
+            " / ".join(f"{median(values):,.0f}" for values in greedy if values),
             *(f"{1000 * median(values):,.1f}" for values in waits),
         ]
 
@@ -116,9 +125,9 @@ def _model_tables(records: list[Record], model: str) -> Iterator[str]:
         "p99 gap, ms",
     ]
     sizes = _distinct(records, "size", model, SAMPLED)
-    yield _table(header, (decode_row(w, size) for w in _BYTES_PER_WEIGHT for size in sizes))
+    yield _table(header, (decode_row(w, size) for w in precisions for size in sizes))
     sizes = _distinct(records, "size", model, PREFILL)
-    rows = ([w, f"{n:,}", *rates(w, PREFILL, n)] for w in _BYTES_PER_WEIGHT for n in sizes)
+    rows = ([w, f"{n:,}", *rates(w, PREFILL, n)] for w in precisions for n in sizes)
     yield _table(["Weights", "Prompt", *kinds], rows)
     peaks = (r for r in records if (r.model, r.work) == (model, MEMORY))
     shown = (f"{r.kind} in {r.weights} {r.figures['bytes'] / 2**20:,.0f}" for r in peaks)

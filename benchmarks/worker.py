@@ -13,7 +13,7 @@ from typing import Any, cast
 from lwt_engine.diagnostics import timing
 from lwt_engine.shared.settings import WeightFormat
 
-SLOTS = 128
+SLOTS, POOL_BYTES = 128, 4 << 30
 ENGINE, PEER, PLAIN, LIMITS = "engine", "llama.cpp", "plain torch", "limits"
 
 
@@ -30,8 +30,8 @@ def _methods(kind: str, path: Path, weights: WeightFormat) -> dict[str, Callable
         peer = Llama(path)
         return {
             "decode": lambda streams, steps, _: peer.decode_rate(streams, steps),
-            "prefill": peer.prefill_rate,
-            "logprobs": peer.logprobs_after,
+            "prefill": peer.prefill,
+            "logprobs": peer.logprobs,
         }
     from lwt_engine.devices.backends import Backend, cpu_backend
     from lwt_engine.devices.sizing import start_engine
@@ -39,11 +39,11 @@ def _methods(kind: str, path: Path, weights: WeightFormat) -> dict[str, Callable
 
     plain = Backend("torch", ReferenceOps(), kind)
     engine = start_engine(
-        path, plain if kind == PLAIN else cpu_backend(None, weights), sys.maxsize, SLOTS
+        path, plain if kind == PLAIN else cpu_backend(None, weights), POOL_BYTES, SLOTS
     )
     return {
         "decode": partial(timing.decode_rate, engine),
-        "prefill": partial(timing.prefill_rate, engine),
+        "prefill": lambda length: {"rate": timing.prefill_rate(engine, length)},
     }
 
 
