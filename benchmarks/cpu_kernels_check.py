@@ -32,10 +32,11 @@ def _configs() -> list[ModelConfig]:
     from lwt_engine.diagnostics.untrained import LWT_80M, MAMBA2_130M, MICROGPT, QWEN3_5_0_8B
     from lwt_engine.shared.configs.lfm2 import Lfm2Config
     from lwt_engine.shared.configs.nemotron_h import NemotronHConfig
+    from lwt_engine.shared.configs.rope import Rope
 
     qwen = replace(QWEN3_5_0_8B.reduced(), vocab_size=64, dim=64, window=64)
     shared = "vocab_size", "dim", "layers", "heads", "kv_heads", "head_dim", "window"
-    sizes = {name: getattr(qwen, name) for name in shared} | {"eos_token_id": 0}
+    sizes = {name: getattr(qwen, name) for name in shared} | {"bos_token_id": 0, "eos_token_id": 0}
     return [
         replace(LWT_80M.reduced(), vocab_size=64, qk_map="elu+1"),
         replace(MAMBA2_130M.reduced(), vocab_size=64),
@@ -45,7 +46,7 @@ def _configs() -> list[ModelConfig]:
             model_type="lfm2",
             layer_types=("conv", "full_attention"),
             intermediate_size=64,
-            rope=qwen.rope,
+            rope=Rope(rope_theta=1e6),
             **sizes,
         ),
         NemotronHConfig(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -139,7 +139,7 @@ shapes = st.builds(
     page_size=st.sampled_from([16, 32, 64, 128]),
     dtype=st.sampled_from([torch.float16, torch.float32]),
 )
-cached_counts = st.sampled_from([0, 1, 15, 16, 63, 64, 200, 511, 512, 1030])
+cached_counts = st.sampled_from([0, 1, 15, 16, 63, 64, 200, 511, 512, 1030, 4090])
 sequences = st.tuples(cached_counts, st.sampled_from([1, 1, 2, 7, 33, 70]))
 
 
@@ -148,7 +148,30 @@ def test_any_shape_on_the_cpu(shape, sequences, spread):
     assert_attends(CpuOps(2), shape, *zip(*sequences, strict=True), spread)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(kv_heads=2, group=4, head_dim=256, page_size=64),
+        Shape(kv_heads=1, group=50, head_dim=24, page_size=1024),
+    ],
+    ids=["as in Qwen3.5", "large pages and groups"],
+)
+def test_deep_contexts_on_the_cpu(shape):
+    """Past 4,096 tokens, a split has more than one span to sum."""
+    assert_attends(CpuOps(2), shape, [4090, 8700, 9000], [20, 13, 1], spread=4)
+
+
+def test_a_scratch_row_may_run_past_the_tables_end():
+    shape = Shape(kv_heads=1, group=2, head_dim=8)
+    pages, table = shape.pages([20], [1])
+    batch = Batch(torch.arange(2), torch.tensor([0]), True, torch.tensor([60]), table)
+    _, (*_, after, _) = call_op(CpuOps(2), "attention", 1, *shape.rows(1), 0.5, pages, batch)
+    assert_close(after.values[1:], pages.values[1:], atol=0, rtol=0, equal_nan=True)
+
+
 @settings(max_examples=25)
+@example(Shape(kv_heads=2, group=4, head_dim=64, page_size=64), 4090, [1, 7, 1, 33])
+@example(Shape(kv_heads=1, group=3, head_dim=80), 505, [2, 7, 1, 1])
 @given(shapes, cached_counts, st.lists(st.sampled_from([1, 1, 2, 7, 33]), min_size=2, max_size=4))
 def test_results_do_not_depend_on_the_steps_or_the_batch(shape, cached, lengths):
     ops, rows = CpuOps(2), sum(lengths)
@@ -163,3 +186,18 @@ def test_results_do_not_depend_on_the_steps_or_the_batch(shape, cached, lengths)
         y, (*_, pages, _) = call_op(ops, "attention", length, *own, 0.3, pages, alone)
         assert torch.equal(y, together[start : start + length])
         start += length
+
+
+def test_the_cpu_rounds_to_float16_as_torch_does():
+    """Every finite float16, and the floats at and around the midpoints between them."""
+    halves = torch.arange(0x7C00).to(torch.int16).view(torch.float16).float()
+    middles = (halves[:-1] + halves[1:]) / 2
+    sizes = torch.cat(
+        [halves, middles, middles.nextafter(halves[1:]), middles.nextafter(halves[:-1])]
+    )
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])[None]
+    pages, table = Shape(kv_heads=1, group=1, head_dim=x.shape[1]).pages([0], [1])
+    pages.values.zero_()
+    arguments = Rows(x), Rows(x), Rows(x), 1.0, pages, step([0], [1], table)
+    _, (*_, pages, _) = call_op(CpuOps(2), "attention", 1, *arguments)
+    assert_close(pages.values[1, :, 0], x.half(), atol=0, rtol=0, equal_nan=True)
