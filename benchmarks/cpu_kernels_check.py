@@ -36,7 +36,8 @@ def _configs() -> list[ModelConfig]:
 
     qwen = replace(QWEN3_5_0_8B.reduced(), vocab_size=64, dim=64, window=64)
     shared = "vocab_size", "dim", "layers", "heads", "kv_heads", "head_dim", "window"
-    sizes = {name: getattr(qwen, name) for name in shared} | {"bos_token_id": 0, "eos_token_id": 0}
+    ends = "bos_token_id", "eos_token_id"
+    sizes = {name: getattr(qwen, name) for name in shared + ends}
     return [
         replace(LWT_80M.reduced(), vocab_size=64, qk_map="elu+1"),
         replace(MAMBA2_130M.reduced(), vocab_size=64),

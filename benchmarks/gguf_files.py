@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -123,7 +123,7 @@ def _qwen_tensors(read: Read, config: Qwen35Config) -> Iterator[Entry]:
 def write_gguf(folder: Path, weights: WeightFormat) -> Path:
     """The model's head must be tied."""
     config, path = read_config(folder), folder / f"{weights}.gguf"
-    checkpoint = safe_open(folder / WEIGHTS_FILE, "numpy")
+    checkpoint: Any = safe_open(folder / WEIGHTS_FILE, "numpy")
 
     def read(name: str) -> np.ndarray:
         return np.array(checkpoint.get_tensor(name), np.float32)

@@ -49,8 +49,9 @@ class Panels:
         data = slabs.empty(*stack, math.ceil(outputs / WIDTH), size, dtype=dtype)
         # A few panels at a time, since the steps on the way make copies in float32.
         count = math.ceil(ELEMENTS_AT_ONCE / (math.prod(stack) * WIDTH * inputs))
-        pieces = zip(weight.split(count * WIDTH, -2), data.split(count, -2), strict=True)
-        for rows, packed in pieces:
+        for first in range(0, data.shape[-2], count):
+            packed = data[..., first : first + count, :]
+            rows = weight[..., first * WIDTH : (first + count) * WIDTH, :]
             padded = functional.pad(rows, (0, 0, 0, -rows.shape[-2] % WIDTH))
             panels = padded.reshape(*stack, -1, WIDTH, inputs)
             laid_out = _blocks(panels) if dtype == torch.int8 else panels.mT
