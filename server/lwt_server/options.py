@@ -12,6 +12,7 @@ from typer import Argument, Option
 from lwt_engine.shared.settings import MAX_SLOTS, Device, WeightFormat
 from lwt_server.flags import values
 from lwt_server.flags.keys import Key, KeyFile, all_keys, check_plain_keys, read_key_file
+from lwt_server.limits import DEFAULT_CHAT_MAX_TOKENS, MAX_REPLY_TOKENS
 
 CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
 RESPONSE_DISK = 4 << 30
@@ -67,6 +68,17 @@ def _number_option(
     return Option(envvar=variable, parser=parse, metavar="NUMBER", help=meaning)
 
 
+def _template_in(path: str) -> str:
+    """Read here, since a replica may be on another machine."""
+    try:
+        source = Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(f"{path} cannot be read as UTF-8 text: {error}") from None
+    if not source.strip():
+        raise typer.BadParameter(f"{path} is empty.")
+    return source
+
+
 @dataclass(frozen=True)
 class Options:
     models: Annotated[
@@ -78,6 +90,29 @@ class Options:
             show_default="lwt-nano",
         ),
     ] = None
+    served_model_name: Annotated[
+        str | None,
+        Option(
+            envvar="LWT_SERVED_MODEL_NAME", metavar="NAME", help="What to call the first model."
+        ),
+    ] = None
+    chat_template: Annotated[
+        str | None,
+        Option(
+            envvar="LWT_CHAT_TEMPLATE",
+            parser=_template_in,
+            metavar="PATH",
+            help="A Jinja file, in place of the first model's own chat template.",
+        ),
+    ] = field(default=None, repr=False)
+    max_tokens: Annotated[
+        int,
+        _number_option(
+            "LWT_MAX_TOKENS",
+            "The limit of a reply under a chat template, if its request states none.",
+            maximum=MAX_REPLY_TOKENS,
+        ),
+    ] = DEFAULT_CHAT_MAX_TOKENS
     host: Annotated[str, Option(envvar="LWT_HOST", help="Address to listen on.")] = "127.0.0.1"
     port: Annotated[
         int, _number_option("LWT_PORT", "Port; 0 takes a free one.", minimum=0, maximum=65535)

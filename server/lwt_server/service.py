@@ -50,7 +50,7 @@ class Servable(Protocol):
 class Service:
     def __init__(self, options: Options) -> None:
         fix_malloc_threshold()
-        self.catalog = Catalog(options.models or [], options.data_dir)
+        self.catalog = Catalog.of(options)
         self._engine = EngineClient.of(self.catalog.models.values(), options)
         database = Database(options.data_dir, options.store)
         owners.reconcile(database.dialect, options.keys)

@@ -210,7 +210,7 @@ def test_tools_and_unknown_fields_are_ignored(sdk):
         {"tool_choice": "required"},
         {"tool_choice": {"type": "function", "function": {"name": "f"}}},
         {"top_logprobs": 2},
-        {"max_completion_tokens": -1},
+        {"max_completion_tokens": -2},
         {"stop_token_ids": [999_999]},
         {"audio": {"voice": "alloy"}},
     ],

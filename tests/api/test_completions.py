@@ -214,8 +214,8 @@ def test_a_bad_body_is_explained(client, body, message):
         ({"prompt": [1] * (2**21 + 1)}, "prompt"),
         ({"prompt": "a1" * 2_000_000}, "prompt"),
         ({"prompt": ["a"] * 100, "input": "b" * 30_000, "model": "instruct"}, "prompt"),
-        ({"max_tokens": 262_145}, "max_tokens"),
-        ({"n": 128, "max_tokens": 2049}, "max_tokens"),
+        ({"max_tokens": 50_000, "logprobs": 20}, "max_tokens"),
+        ({"prompt": [1] * 2049, "n": 128, "echo": True, "max_tokens": 0}, "max_tokens"),
     ],
 )
 def test_too_many_tokens_are_refused(client, fields, param):

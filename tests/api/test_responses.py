@@ -117,7 +117,7 @@ def test_a_parent_that_is_not_stored_is_a_400(sdk, client, hi):
     "fields",
     [
         {"input": []},
-        {"input": [{"type": "function_call_output", "call_id": "a", "output": "b"}]},
+        {"input": [{"type": "item_reference", "id": "a"}]},
         {"background": True},
         {"conversation": "conv_1"},
         {"session": "a"},

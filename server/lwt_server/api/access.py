@@ -93,7 +93,7 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
     app = Gate(app, access)
     if not access.origins:
         return app
-    everything, exposed = ["*"], ["x-request-id", "x-should-retry", "retry-after"]
+    everything, exposed = ["*"], ["x-request-id", "x-should-retry", "retry-after", "x-lwt-tools"]
     return CORSMiddleware(app, access.origins, everything, everything, expose_headers=exposed)
 
 

@@ -21,6 +21,7 @@ class Kind(NamedTuple):
 
     id_prefix: str
     object: str
+    can_reason: bool = False
 
 
 def whole_choices(
@@ -32,7 +33,7 @@ def whole_choices(
             lambda: [msgspec.Raw(msgspec.json.encode(choice(delta))) for delta in deltas],
             logprobs_in(deltas),
         )
-        return json_reply(_head(reply, kind) | {"choices": choices, "usage": _usage(reply)})
+        return json_reply(_head(reply, kind) | {"choices": choices, "usage": _usage(reply, kind)})
 
     return Later(whole)
 
@@ -50,7 +51,7 @@ def streamed_choices(
         async for deltas in reply.stream():
             yield "".join([chunk(shared | {"choices": [c]}) for d in deltas for c in choices(d)])
         if options.include_usage:
-            yield chunk(shared | {"choices": [], "usage": _usage(reply)})
+            yield chunk(shared | {"choices": [], "usage": _usage(reply, kind)})
         yield DONE
 
     return EventStream(reply, chunks(), chunk_error_ending)
@@ -105,11 +106,12 @@ def _head(reply: Reply, kind: Kind) -> Json:
     }
 
 
-def _usage(reply: Reply) -> Json:
+def _usage(reply: Reply, kind: Kind) -> Json:
     usage = reply.usage
+    details = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    } | (details if kind.can_reason else {})

@@ -12,6 +12,7 @@ from lwt_server.generation.job import Reply
 
 logger = logging.getLogger(__name__)
 
+TOOLS_HEADER = "x-lwt-tools"
 _POLLED = ("/health", "/metrics")
 
 
@@ -29,6 +30,8 @@ class Observed:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if scope.get("state", {}).get("hides_tools"):
+                    message["headers"].append((TOOLS_HEADER.encode(), b"not-shown"))
             await send(message)
 
         try:
@@ -39,6 +42,8 @@ class Observed:
             route = getattr(scope.get("route"), "path", "-")
             metrics.REQUESTS.labels(route, status).inc()
             tokens = _count(state["reply"]) if "reply" in state else ""
+            if state.get("hides_tools"):
+                tokens += " tools=not-shown"
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
             milliseconds = 1000 * (time.perf_counter() - started)
             level = logging.DEBUG if route in _POLLED else logging.INFO

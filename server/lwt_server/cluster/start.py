@@ -43,7 +43,7 @@ def start_cluster(options: Options) -> Servable:
     models = [str(Path(m).absolute()) if Path(m).exists() else m for m in options.models or ()]
     options = replace(options, models=models, data_dir=options.data_dir.expanduser().absolute())
     # Here, so that models are fetched once, and a mistake is reported before Ray starts.
-    catalog = Catalog(models, options.data_dir)
+    catalog = Catalog.of(options)
     Database(options.data_dir, options.store).close()
     os.environ.update(_PLAIN_LOGS | ONE_THREAD | dict(os.environ) | _ANY_CLUSTER)
     gpus = None

@@ -71,7 +71,9 @@ class Generation:
             context = choice.prompt.context
             prompt_tokens += context.skipped + len(context.tokens) + len(choice.prompt.tokens)
             cached_tokens += context.skipped + choice.cached
-        return Usage(prompt_tokens, cached_tokens, sum(len(c.sampled) for c in self.choices))
+        generated = sum(len(choice.sampled) for choice in self.choices)
+        reasoned = sum(choice.reasoning_tokens for choice in self.choices)
+        return Usage(prompt_tokens, cached_tokens, generated, reasoned)
 
     def close(self) -> None:
         self._engine.abort(self._unfinished)
@@ -109,7 +111,7 @@ class Generation:
                 if delta.finish:
                     del self._unfinished[update.id]
                     self._engine.abort([update.id])
-                if delta.text or delta.scored or delta.finish:
+                if delta.text or delta.scored or delta.finish or delta.reasoning:
                     deltas.append(delta)
             if deltas:
                 yield deltas

@@ -8,6 +8,7 @@ from typing import Protocol
 from lwt_engine.messages import Origin, Sampling
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.deltas import Delta, Usage
+from lwt_server.generation.reply_parser import ReplyRules
 
 
 class LostPagesError(Exception):
@@ -43,6 +44,8 @@ class Prompt:
     """The first bytes of a character that came before, which `echo` or the reply may complete."""
     may_go_on: bool = False
     """Whether a later turn can complete a character that the reply leaves open."""
+    rules: ReplyRules | None = None
+    """Without them the reply is all answer, and nothing parses it."""
 
 
 @dataclass(frozen=True)

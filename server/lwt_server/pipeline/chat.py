@@ -9,9 +9,17 @@ from typing import Any
 
 from lwt_server import limits
 from lwt_server.catalog.catalog import ServedModel
+from lwt_server.errors import ApiError
 from lwt_server.generation.job import Job, Prompt
 from lwt_server.pipeline.conversation import messages_of, options_of
-from lwt_server.pipeline.jobs import instructed, instructed_sampling, job_of, reply_limit
+from lwt_server.pipeline.jobs import (
+    instructed,
+    instructed_sampling,
+    job_of,
+    reply_limit,
+    with_own_stops,
+)
+from lwt_server.pipeline.replies import with_rules
 from lwt_server.schema.messages import ChatBody, ResponseBody
 from lwt_server.text import alpaca
 from lwt_server.text.messages import NO_OPTIONS, Message, TemplateOptions
@@ -30,10 +38,15 @@ def reply_job(
     """`tokens` end with the whole generation prompt, and `before` counts those that they follow."""
     if template := model.chat_template:
         padding = b"" if body.continue_final_message else template.reply_padding
-        prompt = Prompt(tokens, instructed_sampling(body, model), body.stops, reply_padding=padding)
+        stops = with_own_stops(body, template.stops)
+        prompt = Prompt(tokens, instructed_sampling(body, model), stops, reply_padding=padding)
+    elif body.chat_template_kwargs not in ({}, {"enable_thinking": False}):
+        param = "chat_template_kwargs"
+        message = f"Invalid '{param}': this model has no chat template."
+        raise ApiError(400, message, param, "unsupported_parameter")
     else:
         prompt = instructed(tokens, body, model)
-    return job_of(body, model, [prompt], body.alternatives, before)
+    return with_rules(job_of(body, model, [prompt], body.alternatives, before), body)
 
 
 def repeated_fields(body: ResponseBody, model: ServedModel) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from lwt_server.errors import ApiError
 from lwt_server.schema.constraints import Constraint
 
 # Free white space is where a small model gets stuck, and a lenient grammar would not enforce all.
-_OPTIONS: Any = {
+JSON_OPTIONS: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
     "whitespace_flexible": False,
@@ -27,23 +27,34 @@ _NOTES = "title", "description", "$comment"
 def grammar_for(constraint: Constraint) -> str:
     param, rule = constraint
     try:
-        text = json.dumps(rule, allow_nan=False, separators=(",", ":"))
-        if len(text) > limits.MAX_SCHEMA_BYTES:
-            raise ValueError(f"It exceeds {limits.MAX_SCHEMA_BYTES >> 10} KiB.")
+        text = _as_json(rule, limits.MAX_SCHEMA_BYTES)
         if isinstance(rule, str):
             _check(len(rule), limits.MAX_PATTERN_CHARACTERS, "characters")
             return LLMatcher.grammar_from_regex(rule)
         if isinstance(rule, list):
             _check(max(map(len, rule)), limits.MAX_LITERAL_CHARACTERS, "characters in one choice")
             choices = (json.dumps(choice, ensure_ascii=False) for choice in rule)
-            return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(choices))
-        _check_cost(rule)
-        return LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS)
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(choices)
+            return json.dumps({"grammars": [{"lark_grammar": lark}]})
+        _check_counts(rule)
+        return LLMatcher.grammar_from_json_schema(text, overrides=JSON_OPTIONS)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"Invalid '{param}': {error}", param) from None
 
 
-def _check_cost(schema: dict[str, Any]) -> None:
+def check_cost(schema: dict[str, Any], max_bytes: int) -> None:
+    _as_json(schema, max_bytes)
+    _check_counts(schema)
+
+
+def _as_json(rule: object, max_bytes: int) -> str:
+    text = json.dumps(rule, allow_nan=False, separators=(",", ":"))
+    if len(text) > max_bytes:
+        raise ValueError(f"It exceeds {max_bytes >> 10} KiB.")
+    return text
+
+
+def _check_counts(schema: dict[str, Any]) -> None:
     """Of what llguidance does not bound itself. Schemas can be combined, so most counts add up."""
     properties = patterns = pattern_characters = 0
     modulus = 1

@@ -75,9 +75,12 @@ def _fitted_limit(
 
 def instructed(tokens: list[int], body: GenerationBody, model: ServedModel) -> Prompt:
     """A prompt that ends where the reply of an Alpaca section begins."""
-    ends_at_headers = not body.ignore_eos and body.constraint is None
-    stops = body.stops + alpaca.STOPS if ends_at_headers else body.stops
-    return Prompt(tokens, instructed_sampling(body, model), stops)
+    return Prompt(tokens, instructed_sampling(body, model), with_own_stops(body, alpaca.STOPS))
+
+
+def with_own_stops(body: GenerationBody, own: list[str]) -> list[str]:
+    """A format's own stops apply unless the request says where the reply ends."""
+    return body.stops if body.ignore_eos or body.constraint else body.stops + own
 
 
 def instructed_sampling(body: GenerationBody, model: ServedModel) -> Sampling:

@@ -27,6 +27,7 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 
 class CompletionLogprobs(TypedDict):
@@ -67,17 +68,30 @@ class ChatLogprobs(TypedDict):
     refusal: None
 
 
+class Function(TypedDict):
+    name: str
+    arguments: str
+
+
+class ChatCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
 class ChatMessage(TypedDict):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     refusal: None
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ChatCall]]
 
 
 class ChatChoice(TypedDict):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["tool_calls"]
 
 
 class ChatCompletion(TypedDict):
@@ -104,6 +118,26 @@ class OutputMessage(TypedDict):
     content: list[OutputText]
 
 
+class ReasoningText(TypedDict):
+    type: Literal["reasoning_text"]
+    text: str
+
+
+class OutputReasoning(TypedDict):
+    type: Literal["reasoning"]
+    id: str
+    status: Literal["completed", "incomplete"]
+    summary: list[Any]
+    content: list[ReasoningText]
+
+
+class OutputCall(Function):
+    type: Literal["function_call"]
+    id: str
+    status: Literal["completed"]
+    call_id: str
+
+
 class ResponseUsage(TypedDict):
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
@@ -118,7 +152,7 @@ class Response(TypedDict):
     created_at: int
     model: str
     status: Literal["completed", "incomplete"]
-    output: list[OutputMessage]
+    output: list[OutputReasoning | OutputMessage | OutputCall]
     error: None
     incomplete_details: dict[Literal["reason"], str] | None
     instructions: str | None
@@ -130,7 +164,7 @@ class Response(TypedDict):
     store: bool
     text: dict[str, Any]
     tools: list[Any]
-    tool_choice: Literal["auto", "none"]
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any]
     parallel_tool_calls: bool
     truncation: Literal["disabled"]
     usage: ResponseUsage

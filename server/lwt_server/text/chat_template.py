@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,6 +21,7 @@ _ROLES = {"developer": "system", "function": "tool"}
 _EARLIER_REPLY = uuid.uuid4().hex
 _EARLIER_TURN = [Message("user", "Hello"), Message("assistant", _EARLIER_REPLY)]
 _END_OF_CONTENT = uuid.uuid4().hex
+_TAG = re.compile(r"<[^<>\s]+>")
 # Templates refuse the efforts that they do not know. These stand in, the nearest first.
 _NEAREST_EFFORTS = {
     "minimal": ["low"],
@@ -45,9 +47,14 @@ def text_after_reply(source: str, named_tokens: dict[str, str]) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: dict[str, str], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, source: str, named_tokens: dict[str, str], vocabulary: Vocabulary, after_reply: str
+    ) -> None:
         self.source, self._named_tokens, self._vocabulary = source, named_tokens, vocabulary
         self.reply_format = reply_format_of(source)
+        tag = _TAG.match(after_reply)
+        self.stops = [tag[0]] if tag and tag[0] not in vocabulary.labels else []
+        """Its end of turn, if the tokenizer has no token for that."""
         self._efforts: dict[str, str | None] = {}
 
     def encode(

@@ -10,11 +10,13 @@ from lwt_server.api.routing import JsonRoute
 from lwt_server.api.transport import IdempotencyKey, begin, or_events
 from lwt_server.generation.deltas import Delta
 from lwt_server.pipeline.pipeline import Pipeline
+from lwt_server.pipeline.replies import hides_tools
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ChatBody
+from lwt_server.text.messages import ToolCall
 
-_WHOLE = Kind(id_prefix="chatcmpl-", object="chat.completion")
-_CHUNK = Kind(id_prefix="chatcmpl-", object="chat.completion.chunk")
+_WHOLE = Kind(id_prefix="chatcmpl-", object="chat.completion", can_reason=True)
+_CHUNK = Kind(id_prefix="chatcmpl-", object="chat.completion.chunk", can_reason=True)
 
 
 def router(pipeline: Pipeline) -> APIRouter:
@@ -25,6 +27,7 @@ def router(pipeline: Pipeline) -> APIRouter:
         body: ChatBody, request: Request, idempotency_key: IdempotencyKey = None
     ) -> Response:
         reply = await begin(pipeline, request, body, idempotency_key)
+        request.state.hides_tools = hides_tools(body, reply.model)
         scoring = body.logprobs
         begun: dict[int, ShownLogprobs] = {}
 
@@ -38,7 +41,7 @@ def router(pipeline: Pipeline) -> APIRouter:
         def whole(delta: Delta) -> Json:
             return {
                 "index": delta.index,
-                "message": {"role": "assistant", "content": delta.text, "refusal": None},
+                "message": _message(delta),
                 "logprobs": logprobs(delta),
                 "finish_reason": delta.finish,
             }
@@ -49,8 +52,12 @@ def router(pipeline: Pipeline) -> APIRouter:
             if delta.index not in begun:
                 yield plain | {"delta": {"role": "assistant", "content": ""}}
             scored = logprobs(delta)
+            if delta.reasoning:
+                yield plain | {"delta": {"reasoning_content": delta.reasoning}}
             if delta.text:
                 yield plain | {"delta": {"content": delta.text}, "logprobs": scored}
+            for index, call in enumerate(delta.calls):
+                yield plain | {"delta": {"tool_calls": [{"index": index} | _call(call)]}}
             if delta.finish:
                 yield plain | {"delta": {}, "finish_reason": delta.finish}
 
@@ -59,3 +66,17 @@ def router(pipeline: Pipeline) -> APIRouter:
         return whole_choices(reply, request, _WHOLE, whole)
 
     return routes
+
+
+def _message(delta: Delta) -> Json:
+    message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+    if delta.reasoning:
+        message["reasoning_content"] = delta.reasoning
+    if delta.calls:
+        message |= {"content": delta.text or None, "tool_calls": list(map(_call, delta.calls))}
+    return message
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

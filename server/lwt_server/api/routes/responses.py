@@ -1,13 +1,13 @@
-"""`/v1/responses`, for text."""
+"""`/v1/responses`."""
 
-import uuid
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
 from lwt_server.api.choices import ShownLogprobs, logprobs_in, page
-from lwt_server.api.events import Json, ResponseEvents, to_json
+from lwt_server.api.events import Json, ResponseEvents
+from lwt_server.api.output_items import ItemEvents, input_items, output_items, status_of
 from lwt_server.api.routing import JsonRoute
 from lwt_server.api.transport import (
     EventStream,
@@ -24,6 +24,7 @@ from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
 from lwt_server.pipeline.chat import repeated_fields
 from lwt_server.pipeline.pipeline import Pipeline
+from lwt_server.pipeline.replies import hides_tools
 from lwt_server.schema import replies
 from lwt_server.schema.messages import ResponseBody
 from lwt_server.sessions.models import TokenTexts
@@ -43,6 +44,7 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
         except ApiError as error:
             # The only response that this route looks up is the previous one.
             raise (previous_not_found() if error.code == "response_not_found" else error) from None
+        request.state.hides_tools = hides_tools(body, reply.model)
         begun = _begun(reply.id, reply.created, repeated_fields(body, reply.model))
 
         async def whole() -> Response:
@@ -76,18 +78,16 @@ def router(pipeline: Pipeline, sessions: Sessions) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
         _, stored, reply = await find_response(sessions.database, owner, response_id)
-        items = {f"msg_{reply.id}_{i}": message for i, message in enumerate(stored.messages)}
+        items = {
+            item["id"]: item
+            for place, message in enumerate(stored.messages)
+            for item in input_items(f"{reply.id}_{place}", message)
+        }
         ids = list(reversed(items) if order == "desc" else items)
         if after and after not in items:
             raise ApiError(404, "This response has no such item.", "after")
         first = ids.index(after) + 1 if after else 0
-        return page(
-            [
-                _input_item(i, items[i].role, items[i].content)
-                for i in ids[first : first + limit + 1]
-            ],
-            limit,
-        )
+        return page([items[i] for i in ids[first : first + limit + 1]], limit)
 
     return routes
 
@@ -97,47 +97,25 @@ async def _whole(
 ) -> Response:
     def encode() -> Response:
         logprobs = ShownLogprobs(vocabulary).take(delta) if vocabulary else []
-        return json_reply(_ended(begun, _part(delta.text, logprobs), delta, usage))
+        output = output_items(begun["id"].removeprefix(ID_PREFIX), delta, logprobs)
+        return json_reply(_ended(begun, output, delta, usage))
 
     return await offload(encode, logprobs_in([delta]))
 
 
 def _stream(reply: Reply, begun: Json) -> Response:
-    item, stream = _message(begun, "in_progress", []), ResponseEvents(begun)
-    place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
-
-    def event(kind: str, **fields: object) -> str:
-        return stream.event(f"response.{kind}", **fields)
-
-    # Four closing events repeat all the logprobs, so they are encoded once and put in for this.
-    marker = uuid.uuid4().hex
+    stream = ResponseEvents(begun)
 
     async def events() -> AsyncIterator[str]:
-        yield (
-            event("created", response=begun)
-            + event("in_progress", response=begun)
-            + event("output_item.added", output_index=0, item=item)
-            + event("content_part.added", **place, part=_part("", []))
-        )
-        shown, texts, logprobs = ShownLogprobs(reply.model.vocabulary), [], []
+        kinds = "response.created", "response.in_progress"
+        yield "".join(stream.event(kind, response=begun) for kind in kinds)
+        shown, items = ShownLogprobs(reply.model.vocabulary), ItemEvents(reply.id, stream)
         async for deltas in reply.stream():
-            batch = ""
-            for delta in deltas:
-                texts.append(delta.text)
-                if scored := shown.take(delta):
-                    logprobs.append(to_json(scored)[1:-1])
-                if delta.text:
-                    batch += event("output_text.delta", **place, delta=delta.text, logprobs=scored)
-            yield batch
-        part = _part("".join(texts), [marker])
-        ended = _ended(begun, part, delta, reply.usage)
-        for closing in (
-            event("output_text.done", **place, text=part["text"], logprobs=[marker]),
-            event("content_part.done", **place, part=part),
-            event("output_item.done", output_index=0, item=ended["output"][0]),
-            event(ended["status"], response=ended),
-        ):
-            yield closing.replace(to_json(marker), ",".join(logprobs))
+            yield "".join([event for d in deltas for event in items.take(d, shown.take(d))])
+        for event in items.finish():
+            yield event
+        ended = _ended(begun, items.output(), deltas[-1], reply.usage)
+        yield items.with_logprobs(stream.event(f"response.{ended['status']}", response=ended))
 
     return EventStream(reply, events(), stream.error_ending)
 
@@ -160,44 +138,17 @@ def _begun(reply_id: str, created: int, repeated: Json) -> Json:
     )
 
 
-def _ended(begun: Json, part: Json, last: Delta, usage: Usage) -> Json:
+def _ended(begun: Json, output: list[Json], last: Delta, usage: Usage) -> Json:
     is_cut = last.finish == "length"
-    status = "incomplete" if is_cut else "completed"
     return begun | {
-        "status": status,
+        "status": status_of(last),
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-        "output": [_message(begun, status, [part])],
+        "output": output,
         "usage": {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         },
-    }
-
-
-def _message(begun: Json, status: str, content: list[Json]) -> Json:
-    item_id = "msg_" + begun["id"].removeprefix(ID_PREFIX)
-    return {
-        "type": "message",
-        "id": item_id,
-        "role": "assistant",
-        "status": status,
-        "content": content,
-    }
-
-
-def _part(text: str, logprobs: list[Json] | list[str]) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
-
-
-def _input_item(item_id: str, role: str, text: str) -> Json:
-    part = _part(text, []) if role == "assistant" else {"type": "input_text", "text": text}
-    return {
-        "type": "message",
-        "id": item_id,
-        "role": role,
-        "status": "completed",
-        "content": [part],
     }
