@@ -26,8 +26,6 @@ MAX_TOOL_SCHEMA_BYTES = 512 << 10
 MAX_TOOL_GRAMMAR_BYTES = 4 << 20
 MAX_CHOICES = 128
 DEFAULT_MAX_TOKENS = 256
-DEFAULT_CHAT_MAX_TOKENS = 16_384
-"""Under a chat template, whose models end their turns themselves."""
 MAX_PROMPT_TOKENS = 1 << 21
 """For one request, over all its prompts."""
 MAX_REPLY_TOKENS = 1 << 18

@@ -12,10 +12,10 @@ from typer import Argument, Option
 from lwt_engine.shared.settings import MAX_SLOTS, Device, WeightFormat
 from lwt_server.flags import values
 from lwt_server.flags.keys import Key, KeyFile, all_keys, check_plain_keys, read_key_file
-from lwt_server.limits import DEFAULT_CHAT_MAX_TOKENS, MAX_REPLY_TOKENS
 
 CACHE_GPU, CACHE_MEMORY, CACHE_DISK = 512 << 20, 1 << 30, 8 << 30
 RESPONSE_DISK = 4 << 30
+DEFAULT_CHAT_MAX_TOKENS = 16_384
 DEFAULT_DATA_DIR = Path("~/.local/share/lwt")
 DataDir = Annotated[
     Path,
@@ -110,7 +110,6 @@ class Options:
         _number_option(
             "LWT_MAX_TOKENS",
             "The limit of a reply under a chat template, if its request states none.",
-            maximum=MAX_REPLY_TOKENS,
         ),
     ] = DEFAULT_CHAT_MAX_TOKENS
     host: Annotated[str, Option(envvar="LWT_HOST", help="Address to listen on.")] = "127.0.0.1"

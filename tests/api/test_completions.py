@@ -162,7 +162,7 @@ BAD_VALUES = {
     "prompt": [[], [[]], [330], [-1], [2**70], [1, "2"], [True], [1.0], ["a", [1]], 5, "\ud800"],
     "model": [5, "\ud800"],
     "input": ["for a raw prompt", 5],
-    "max_tokens": [-1, 1.5, "5", True, 2**64],
+    "max_tokens": [-2, 1.5, "5", True, 2**64],
     "min_tokens": [257],
     "temperature": [-1, 2.1, float("nan"), float("inf"), "1", 10**400],
     "top_p": [1.1],

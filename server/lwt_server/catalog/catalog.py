@@ -9,8 +9,8 @@ from lwt_engine.shared.configs.base import ModelConfig
 from lwt_engine.shared.configs.read import read_config
 from lwt_server.catalog.locate import Located, locate
 from lwt_server.errors import ApiError
-from lwt_server.limits import DEFAULT_CHAT_MAX_TOKENS, DEFAULT_MAX_TOKENS
-from lwt_server.options import Options
+from lwt_server.limits import DEFAULT_MAX_TOKENS
+from lwt_server.options import DEFAULT_CHAT_MAX_TOKENS, Options
 from lwt_server.text.chat_template import ChatTemplate, text_after_reply
 from lwt_server.text.tokenizer_config import read_conventions
 from lwt_server.text.vocabulary import Vocabulary

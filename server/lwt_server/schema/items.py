@@ -40,7 +40,7 @@ class MessageParam(TypedDict):
 
 
 class MessageItem(TypedDict):
-    type: Literal["message"]
+    type: NotRequired[Literal["message"]]
     role: Role
     content: NotRequired[Content | None]
 
