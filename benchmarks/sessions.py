@@ -1,4 +1,4 @@
-"""What sessions and snapshots cost at the LWT-80M shape, over HTTP."""
+"""What sessions and snapshots cost over HTTP: at LWT-80M's shape, and an agent at Qwen3.5's."""
 
 import os
 import statistics
@@ -14,10 +14,11 @@ import httpx
 import psutil
 import typer
 
+from benchmarks import agent_loop
 from benchmarks.launch import running_server
 from benchmarks.load import Fields, seconds_for, seconds_to_first_token
 from benchmarks.untrained import write_untrained
-from lwt_engine.diagnostics.untrained import LWT_80M
+from lwt_engine.diagnostics.untrained import LWT_80M, QWEN3_5_0_8B
 from lwt_server.store.sqlite import FILE_NAME
 
 TURN_TOKENS = 16
@@ -129,7 +130,15 @@ def _spread(seconds: list[float]) -> str:
     return f"{median:7.1f} ms ({low:.1f} to {high:.1f})"
 
 
-PARTS = "long_sessions", "from_disk", "operations", "one_offs", "turns_under_load", "idle_sessions"
+PARTS = (
+    "long_sessions",
+    "from_disk",
+    "operations",
+    "one_offs",
+    "turns_under_load",
+    "idle_sessions",
+    "agent_loop",
+)
 
 
 def main(parts: Annotated[list[str] | None, typer.Argument(help=", ".join(PARTS))] = None) -> None:
@@ -138,8 +147,13 @@ def main(parts: Annotated[list[str] | None, typer.Argument(help=", ".join(PARTS)
         raise typer.BadParameter(f"{min(unknown)} is not one of {', '.join(PARTS)}.")
     # Beside the project, since the system's temporary folder may be in memory.
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as scratch:
-        model = write_untrained(Path(scratch, "lwt-80m"), LWT_80M)
+        model = Path(scratch, "lwt-80m")
         for part in parts or PARTS:
+            if part == "agent_loop":
+                agent_loop.run(Path(scratch), QWEN3_5_0_8B, "--weights", "int8")
+                continue
+            if not model.exists():
+                write_untrained(model, LWT_80M)
             with tempfile.TemporaryDirectory(dir=scratch) as data_dir:
                 getattr(Bench(model, Path(data_dir)), part)()
 

@@ -61,6 +61,8 @@ class Request(Struct, frozen=True):
     """Slots and steps are shared equally among owners."""
     output: list[int] | None = None
     """Set when a request that lost its origin while paused is sent again: its reply so far."""
+    snapshot_at: list[int] = []
+    """Where to leave snapshots, if not before the prompt's last token. Counted as `position` is."""
 
 
 class Score(Struct, array_like=True, gc=False):

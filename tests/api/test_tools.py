@@ -214,3 +214,18 @@ def test_fields_that_were_once_ignored_leave_a_digest_as_it_is_stored():
     assert (
         body.digest() == sha256(json.dumps({"messages": HELLO}, sort_keys=True).encode()).digest()
     )
+
+
+@each_syntax
+def test_a_session_reads_a_tool_loop_as_a_resent_history_does(agents, model):
+    session, history = checked(agents.post("/v1/sessions", json={"model": model}))["id"], []
+    new = HELLO
+    for _ in range(3):
+        history += new
+        resent = chat(agents, model=model, messages=history, temperature=0)
+        stored = chat(agents, session=session, messages=new, temperature=0)
+        assert stored["usage"]["prompt_tokens"] == resent["usage"]["prompt_tokens"]
+        history.append(message := stored["choices"][0]["message"])
+        calls = message.get("tool_calls") or []
+        new = [say("tool", "Mild") | {"tool_call_id": made["id"]} for made in calls] or HELLO
+    assert "tool" in [message["role"] for message in history]

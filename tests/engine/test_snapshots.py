@@ -170,3 +170,12 @@ def test_any_traffic_gets_what_a_cold_engine_gives(any_model, traffic, sizes):
         assert results(ours) == results(Engine(any_model, 1).run(request)[request.id])
     engine.snapshots.forget(SEED.referrer)
     assert (engine.snapshots.used, len(engine.scheduler.free_slots)) == ((0, 0), 2)
+
+
+def test_snapshots_are_left_where_asked_and_outlast_a_loop_that_starts_after_them(model):
+    engine, prompt = Engine(model, 2, 8, cache=Budgets(5 * ONE, 0)), [1, 2, 3, 4, 5]
+    for step in range(10):
+        cached, _ = run(engine, [*prompt, 9, 9], snapshot_at=[3, len(prompt)])
+        assert cached == (len(prompt) - 2 if step else 0)
+        prompt += [6, 7]
+    assert run(engine, [1, 2, 3, 8, 8])[0] == 3

@@ -295,6 +295,6 @@ def test_a_store_that_falls_behind_keeps_each_owners_latest_sessions_waiting():
     for name in names:
         fields = {"id": "s", "model": "m", "tokenizer": "t", "seed": b"", "head": "h"}
         owner, resume = "quiet" if name == b"0" else "busy", ResumeInfo([SnapshotRef(1, name)])
-        saver.note(Session(owner=owner, resume=resume, **fields), model=Mock(), tokens_read=1)
+        saver.note(Session(owner=owner, resume=resume, **fields), Mock(), 1, resume.snapshots)
     asyncio.run(saver.flush())
     assert [call.args[1] for call in engine.fetch.call_args_list] == [b"0", *names[10:]]

@@ -331,7 +331,7 @@ def test_a_session_has_a_longest_length(client, exported):
     session = checked(with_tokens(2**22))["id"]
     turn = client.post("/v1/completions", json={"session": session, "prompt": "a"})
     assert refusal(turn) == (400, "context_length_exceeded")
-    assert (with_tokens(2**22 + 1).status_code, with_tokens(2**23).status_code) == (400, 413)
+    assert (with_tokens(2**22 + 1).status_code, with_tokens(9 << 20).status_code) == (400, 413)
     delete(client, session)
 
 

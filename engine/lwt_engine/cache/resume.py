@@ -20,6 +20,8 @@ from lwt_engine.step.scheduler import Scheduler
 from lwt_engine.step.sequence import Sequence
 
 _MISSING = "The state to resume from is not in memory."
+# A chat parts from its own past just after the snapshot that was asked for. Another is no gain.
+_MIN_GAIN_TOKENS = 32
 
 
 class Start(NamedTuple):
@@ -97,6 +99,7 @@ class Resumer:
         positions = self._snapshot_positions(sequence)
         sequence.snapshot_positions = sorted(p for p in positions if p > sequence.num_computed)
         if not sequence.missing_pages:
+            self._keep_passed(sequence)
             self._loaded(sequence)
 
     def fill(self, sequence: Sequence, data: memoryview) -> None:
@@ -141,9 +144,9 @@ class Resumer:
             if name := self._snapshots.save(origin.name, tokens, origin.referrer, saved):
                 sequence.saved.append(SavedSnapshot(saved.length, name))
 
-    def _current(self, sequence: Sequence) -> Saved:
+    def _current(self, sequence: Sequence, cut_to: int | None = None) -> Saved:
         """Its state is still the slot's own."""
-        pool, length = self._pages, sequence.position
+        pool, length = self._pages, cut_to or sequence.position
         pages = pool.of_slot(sequence.slot)[: pool.pages_for(length)] if pool else ()
         return Saved(self._states[sequence.slot], length, tuple(pages))
 
@@ -184,10 +187,33 @@ class Resumer:
         end = len(request.prompt) - 1
         if not (request.origin and self._snapshots.has_budget):
             return {end} if request.id in self._siblings else set()
+        asked = {min(length - request.position, end) for length in request.snapshot_at}
+        if not asked or request.id in self._siblings:
+            asked.add(end)
         if self._snapshots.can_be_cut:
-            return {end}
-        tokens = chain.pack(request.prompt[:end])
-        return {self._snapshots.divergence(request.origin.name, tokens), end}
+            # A referrer resumes by name, and so cannot cut one.
+            return asked if request.origin.referrer else {end}
+        parting = self._snapshots.divergence(request.origin.name, chain.pack(request.prompt[:end]))
+        if request.snapshot_at and parting - sequence.num_computed < _MIN_GAIN_TOKENS:
+            return asked
+        return asked | {parting}
+
+    def _keep_passed(self, sequence: Sequence) -> None:
+        """Those that it asks for and starts after, so that a long tool loop does not evict them."""
+        request = sequence.request
+        if sequence.was_paused or (origin := request.origin) is None:
+            return
+        for length in request.snapshot_at:
+            if not request.position < length <= sequence.position:
+                continue
+            tokens = chain.pack(request.prompt[: length - request.position])
+            if self._snapshots.can_be_cut and origin.referrer:
+                saved = self._current(sequence, length)
+                name = self._snapshots.save(origin.name, tokens, origin.referrer, saved)
+            else:
+                name = self._snapshots.keep(origin.name, tokens, origin.referrer)
+            if name:
+                sequence.saved.append(SavedSnapshot(length, name))
 
     def _loaded(self, sequence: Sequence) -> None:
         """It may already be where its prompt's snapshot belongs."""

@@ -79,6 +79,13 @@ class Snapshots:
             self._use(snapshot, referrer)
         return self.get(name)
 
+    def keep(self, origin: bytes, tokens: bytes, referrer: str) -> bytes | None:
+        """Count the one that has read just these tokens as used. Returns its name, if it exists."""
+        if (snapshot := self._by_name.get(chain.extend(origin, tokens))) is None:
+            return None
+        self._use(snapshot, referrer)
+        return snapshot.name
+
     def divergence(self, origin: bytes, tokens: bytes) -> int:
         """How many of `tokens` some snapshot has also read after `origin`, on its way."""
         _, shared = self._token_keys.nearest(origin + tokens)

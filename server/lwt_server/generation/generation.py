@@ -132,6 +132,7 @@ class Generation:
             grammar=job.grammar,
             position=context.skipped,
             owner=self._owner,
+            snapshot_at=prompt.snapshot_at,
         )
 
     async def _send_again(self, request_id: int) -> None:

@@ -46,6 +46,8 @@ class Prompt:
     """Whether a later turn can complete a character that the reply leaves open."""
     rules: ReplyRules | None = None
     """Without them the reply is all answer, and nothing parses it."""
+    snapshot_at: list[int] = field(default_factory=list)
+    """As the engine's, counting the context's tokens too."""
 
 
 @dataclass(frozen=True)

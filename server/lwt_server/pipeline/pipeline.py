@@ -5,9 +5,9 @@ from functools import partial
 
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.generation import Generation
-from lwt_server.generation.job import Job, Reply
+from lwt_server.generation.job import Reply
 from lwt_server.offload import offload
-from lwt_server.pipeline.chat import chat_job
+from lwt_server.pipeline.chat_turns import new_messages, render, resent_job, sections_job
 from lwt_server.pipeline.completions import completion_job
 from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan, turn_plan
 from lwt_server.pipeline.responses import response_plan
@@ -15,9 +15,12 @@ from lwt_server.schema.completions import CompletionBody
 from lwt_server.schema.messages import ChatBody, ResponseBody
 from lwt_server.sessions.characters import with_open_character
 from lwt_server.sessions.claims import Claim
+from lwt_server.sessions.history import decode_messages
 from lwt_server.sessions.resume import Resumer
 from lwt_server.sessions.sessions import Sessions
-from lwt_server.sessions.turns import Replay, Turn
+from lwt_server.sessions.turns import Commit, Replay, Turn
+from lwt_server.store import transactions
+from lwt_server.store.records import Session
 
 AnyBody = CompletionBody | ChatBody | ResponseBody
 
@@ -34,7 +37,11 @@ class Pipeline:
             if body.session is not None:
                 return await self._begin_turn(caller, body, body.session)
             model = self._sessions.catalog.find(body.model)
-            job = await _job_of(caller, body, model, is_first=True)
+            if isinstance(body, ChatBody):
+                work = partial(resent_job, body, model)
+            else:
+                work = partial(completion_job, body, model, is_first=True)
+            job = await off_the_loop(work, caller, body, model)
             return await self._run(caller, stateless_plan(caller, body, job))
 
     async def _run(self, caller: Caller, plan: Plan) -> Reply:
@@ -56,22 +63,46 @@ class Pipeline:
             model = self._sessions.model_of(session)
             if stored:
                 return Replay(stored, model)
-            job = await _job_of(caller, body, model, is_first=not session.length)
-            plan = turn_plan(body, job, session, claim)
-            job = await with_open_character(plan.job, session, self._sessions.database)
-            turn = await self._run(caller, replace(plan, job=job))
+            if isinstance(body, ChatBody) and model.chat_template:
+                plan = await self._rendered_turn(caller, body, model, session, claim)
+            else:
+                plan = await self._appended_turn(caller, body, model, session, claim)
+            turn = await self._run(caller, plan)
             return turn
         finally:
             if turn is None:
                 claims.release(claim, committed=False)
 
+    async def _rendered_turn(
+        self, caller: Caller, body: ChatBody, model: ServedModel, session: Session, claim: Claim
+    ) -> Plan:
+        history, log = await self._sessions.database.read(transactions.history_with_tokens, session)
 
-async def _job_of(
-    caller: Caller, body: CompletionBody | ChatBody, model: ServedModel, is_first: bool
-) -> Job:
-    """`is_first` if nothing comes before the prompt."""
-    if isinstance(body, ChatBody):
-        work = partial(chat_job, body, model, is_first)
-    else:
-        work = partial(completion_job, body, model, is_first)
-    return await off_the_loop(work, caller, body, model)
+        def plan() -> Plan:
+            new = new_messages(body)
+            messages = [*decode_messages(history.messages), *new.messages]
+            rendered = render(body, model, messages, history.frozen)
+            job, kept = rendered.following(session, log)
+            commit = Commit(kept, claim.idempotency, claim, new, lasting=rendered.lasting)
+            return turn_plan(body, job, commit)
+
+        return await off_the_loop(plan, caller, body, model, sum(map(len, history.messages)))
+
+    async def _appended_turn(
+        self,
+        caller: Caller,
+        body: CompletionBody | ChatBody,
+        model: ServedModel,
+        session: Session,
+        claim: Claim,
+    ) -> Plan:
+        def plan() -> Plan:
+            commit, is_first = Commit(session, claim.idempotency, claim), not session.length
+            if isinstance(body, CompletionBody):
+                return turn_plan(body, completion_job(body, model, is_first), commit)
+            commit = replace(commit, messages=new_messages(body))
+            return turn_plan(body, sections_job(body, model, is_first), commit)
+
+        made = await off_the_loop(plan, caller, body, model)
+        job = await with_open_character(made.job, session, self._sessions.database)
+        return replace(made, job=job)

@@ -11,7 +11,6 @@ from lwt_server.generation.job import Context, Job
 from lwt_server.offload import Result, offload
 from lwt_server.schema.common import GenerationBody
 from lwt_server.schema.completions import CompletionBody
-from lwt_server.sessions.claims import Claim
 from lwt_server.sessions.turns import Commit
 from lwt_server.store.records import Session
 
@@ -42,7 +41,9 @@ def stateless_plan(caller: Caller, body: GenerationBody, job: Job) -> Plan:
     return Plan(replace(job, prompts=prompts))
 
 
-def turn_plan(body: GenerationBody, job: Job, session: Session, claim: Claim) -> Plan:
+def turn_plan(body: GenerationBody, job: Job, commit: Commit) -> Plan:
+    session = commit.session
+
     def refusal(param: str, reason: str) -> ApiError:
         return ApiError(400, f"Invalid '{param}': {reason}", param)
 
@@ -58,7 +59,7 @@ def turn_plan(body: GenerationBody, job: Job, session: Session, claim: Claim) ->
         raise refusal("cache_prompt", "A session always uses its snapshots.")
     if body.cache_salt and not session.has_salt(body.cache_salt):
         raise refusal("cache_salt", "It is not this session's.")
-    return Plan(job, follows=session, commit=Commit(session, claim.idempotency, claim))
+    return Plan(job, follows=session, commit=commit)
 
 
 async def off_the_loop(

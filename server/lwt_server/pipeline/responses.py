@@ -5,8 +5,6 @@ with new instructions, its prompt is rendered from the history, and only what is
 """
 
 import dataclasses
-from bisect import bisect_left
-from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,32 +15,33 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.job import Job
 from lwt_server.pipeline import chat
 from lwt_server.pipeline.chat import repeated_fields, reply_job
-from lwt_server.pipeline.conversation import messages_of, options_of
+from lwt_server.pipeline.chat_turns import new_messages, render, with_preamble
+from lwt_server.pipeline.conversation import messages_of
 from lwt_server.pipeline.plan import Caller, Plan, off_the_loop, stateless_plan
 from lwt_server.schema.messages import ResponseBody
+from lwt_server.sessions.history import NewMessages, decode_messages
 from lwt_server.sessions.responses import (
     ID_PREFIX,
     StoredRequest,
     StoredResponse,
-    decode_messages,
     find_response,
 )
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.sessions.turns import Commit
 from lwt_server.store import log, responses
 from lwt_server.store.database import Database
-from lwt_server.store.records import new_key, now
+from lwt_server.store.records import Session, new_key, now
 from lwt_server.text.messages import Message
-from lwt_server.text.vocabulary import Vocabulary
 
 
 class _Draft(NamedTuple):
     job: Job
     request: StoredRequest
-    follows: bool
-    """Whether it goes on from the previous response's state. If not, its prompt is all of it."""
+    follows: Session | None
+    """The previous response, as far as it goes on from that. Without it, its prompt is all."""
     unlogged: bytes
     """The first tokens of its log, which the history gives and the store need not hold."""
+    lasting: int | None = None
 
 
 async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) -> Plan:
@@ -62,8 +61,8 @@ async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) 
     make_draft = _by_template if model.chat_template else _by_sections
     draft = await make_draft(caller, body, model, previous, may_follow, sessions.database)
     job, request = draft.job, draft.request
-    if previous and draft.follows:
-        follows = row = replace(previous.session, model=model.name, unlogged=draft.unlogged)
+    if draft.follows:
+        follows = row = replace(draft.follows, model=model.name, unlogged=draft.unlogged)
     elif previous:
         row = replace(row, head=previous.session.head, turn=previous.session.turn)
         row = replace(row, length=request.unlogged_tokens, unlogged=draft.unlogged)
@@ -74,7 +73,10 @@ async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) 
     job = dataclasses.replace(job, id=caller.affinity + job.id[len(caller.affinity) :])
     row = replace(row, key=new_key(), kind="response", id=ID_PREFIX + job.id, created_at=now())
     restarts = previous is not None and not draft.follows
-    commit = Commit(row, request.as_record(), messages=request.messages, restarts=restarts)
+    messages = NewMessages(request.messages, request.reply_place)
+    commit = Commit(
+        row, request.as_record(), messages=messages, restarts=restarts, lasting=draft.lasting
+    )
     return Plan(job, follows, commit)
 
 
@@ -107,14 +109,15 @@ async def _by_sections(
             messages_of(body),
             is_templated=False,
             instruction_tokens=previous.request.instruction_tokens if previous else len(opening),
+            reply_place=new_messages(body).reply_place,
         )
         unlogged = previous.request.unlogged_in(earlier) if previous and may_follow else None
-        follows, tokens = unlogged is not None, new
-        if unlogged is None:
-            tokens, unlogged = earlier + new, chain.pack(earlier if previous else [])
-        return _Draft(
-            reply_job(tokens, body, model), request.with_unlogged(unlogged), follows, unlogged
-        )
+        if previous and unlogged is not None:
+            job = reply_job(new, body, model)
+            return _Draft(job, request.with_unlogged(unlogged), previous.session, unlogged)
+        job = with_preamble(reply_job(earlier + new, body, model), len(opening))
+        unlogged = chain.pack(earlier if previous else [])
+        return _Draft(job, request.with_unlogged(unlogged), None, unlogged)
 
     return await off_the_loop(draft, caller, body, model, len(history))
 
@@ -128,37 +131,33 @@ async def _by_template(
     database: Database,
 ) -> _Draft:
     """A template may move or rewrite what was said, so it is given all of it each time."""
-    history, logged = [], b""
+    history, logged, repeated = [], b"", repeated_fields(body, model)
     if previous:
         history = await database.read(responses.history_messages, previous.session)
+    # After a change at its very start, the log would be stored again whole.
+    may_follow &= bool(previous and _same_instructions(previous, body))
+    may_follow &= bool(previous and previous.request.repeated.get("tools", []) == repeated["tools"])
     if previous and may_follow:
         start = previous.request.unlogged_tokens
         logged = await database.read(log.tokens_from, previous.session, start)
 
     def draft() -> _Draft:
-        assert model.chat_template
         system = [Message("system", body.instructions)] if body.instructions else []
-        earlier = [message for turn in history for message in decode_messages(turn)]
-        messages = messages_of(body)
-        tokens = model.chat_template.encode(system + earlier + messages, options_of(body))
-        request = StoredRequest(repeated_fields(body, model), messages, is_templated=True)
-        unlogged = previous.request.unlogged_in(tokens) if previous and may_follow else None
-        new = [] if unlogged is None else _after(unlogged + logged, tokens, model.vocabulary)
-        if unlogged is None or not new:
-            # The log keeps the prompt's last token, which its snapshot has not read.
-            unlogged = chain.pack(tokens[:-1] if previous else [])
-        job = reply_job(new or tokens, body, model)
-        return _Draft(job, request.with_unlogged(unlogged), bool(new), unlogged)
+        new = new_messages(body)
+        messages = [*system, *decode_messages(history), *new.messages]
+        rendered = render(body, model, messages, is_stored=body.store)
+        job, follows, tokens = rendered.job, None, rendered.job.prompts[0].tokens
+        unlogged = previous.request.unlogged_in(tokens[:-1]) if previous and may_follow else None
+        if previous and unlogged is not None:
+            job, follows = rendered.following(previous.session, unlogged + logged)
+        else:
+            unlogged = chain.pack(tokens[: rendered.settled] if previous else [])
+        request = StoredRequest(
+            repeated, new.messages, is_templated=True, reply_place=new.reply_place
+        )
+        return _Draft(job, request.with_unlogged(unlogged), follows, unlogged, rendered.lasting)
 
     return await off_the_loop(draft, caller, body, model, sum(map(len, history)))
-
-
-def _after(packed_log: bytes, tokens: list[int], vocabulary: Vocabulary) -> list[int]:
-    """Those that follow the log's text, however that was tokenized. None of them if it differs."""
-    text = vocabulary.spell(chain.unpack(packed_log))
-    starts = list(accumulate((len(vocabulary.spellings[token]) for token in tokens), initial=0))
-    count = bisect_left(starts, len(text))
-    return tokens[count:] if vocabulary.spell(tokens[:count]) == text else []
 
 
 def _seed(caller: Caller, body: ResponseBody, previous: StoredResponse | None) -> bytes:

@@ -16,12 +16,17 @@ from lwt_engine.shared.configs.base import KVSpec, ModelConfig
 from lwt_engine.shared.settings import PAGE_SIZE
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_SESSION_TOKENS
+from lwt_server.sessions.history import decode_messages, encode_messages
 from lwt_server.sessions.pages import page_bytes_of, pages_for
 
 FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 1 << 16
 MAX_PAGED_BYTES = 128 << 20
 """Of a state and its pages, since a file is held in memory. Past it, only tokens are exported."""
+MAX_MESSAGE_BYTES = 16 << 20
+"""Past it, a chat is exported as its tokens alone."""
+# A generous guess, since the tokens may lack the reasoning that messages hold.
+_MESSAGE_BYTES_PER_TOKEN = 32
 
 Count = Annotated[int, Meta(ge=0, lt=2**30)]
 
@@ -40,6 +45,8 @@ class Header(Struct, frozen=True):
     weights: str = ""
     consumed: Count = 0
     """How many of the tokens the state has read."""
+    frozen: Count = 0
+    """With `messages`: how many of the tokens come before the first of them."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class Export:
     packed_tokens: bytes
     state: np.ndarray | None
     pages: np.ndarray | None = None
+    messages: bytes | None = None
+    """As JSON. Without them, all of the tokens are a frozen prefix."""
 
     @property
     def size(self) -> int:
@@ -55,7 +64,8 @@ class Export:
 
     def _tensors(self) -> dict[str, np.ndarray]:
         tokens = np.frombuffer(self.packed_tokens, "<i4")
-        named = {"tokens": tokens, "state": self.state, "pages": self.pages}
+        messages = None if self.messages is None else np.frombuffer(self.messages, np.uint8)
+        named = {"tokens": tokens, "state": self.state, "pages": self.pages, "messages": messages}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def encode(self) -> bytes:
@@ -76,15 +86,19 @@ class Export:
         if is_checked and metadata.pop("checksum", None) != checksum(metadata, tensors):
             raise invalid("it is damaged: its checksum does not match its contents")
         tokens, state, pages = (tensors.pop(name, None) for name in ("tokens", "state", "pages"))
+        messages = _checked_messages(tensors.pop("messages", None))
         if tensors or tokens is None or tokens.dtype != np.int32 or tokens.ndim != 1:
             raise invalid(
-                "it must hold `tokens`, of int32, and nothing else but `state` and `pages`"
+                "it must hold `tokens`, of int32, and nothing else but `messages`, `state` and "
+                "`pages`"
             )
         if len(tokens) > MAX_SESSION_TOKENS:
             raise invalid(f"it has more than {MAX_SESSION_TOKENS} tokens")
         if state is not None and not 0 < header.consumed <= len(tokens):
             raise invalid("its state claims to have read other tokens than it has")
-        return cls(header, tokens.tobytes(), state, pages)
+        if header.frozen > len(tokens):
+            raise invalid("its messages claim to follow more tokens than it has")
+        return cls(header, tokens.tobytes(), state, pages, messages)
 
     def check(self, config: ModelConfig, tokenizer: str) -> None:
         if self.header.tokenizer != tokenizer:
@@ -136,11 +150,21 @@ def max_bytes(configs: Iterable[ModelConfig], tokens: int = MAX_SESSION_TOKENS) 
         else config.state_bytes
         for config in configs
     )
-    return _MAX_HEADER_BYTES + tokens * chain.TOKEN_BYTES + max(snapshots, default=0)
+    messages = min(tokens * _MESSAGE_BYTES_PER_TOKEN, MAX_MESSAGE_BYTES)
+    return _MAX_HEADER_BYTES + tokens * chain.TOKEN_BYTES + messages + max(snapshots, default=0)
 
 
 def invalid(cause: str) -> ApiError:
     return ApiError(400, f"This file cannot be imported: {cause}.", code="invalid_export")
+
+
+def _checked_messages(tensor: np.ndarray | None) -> bytes | None:
+    if tensor is None:
+        return None
+    try:
+        return encode_messages(decode_messages([tensor.tobytes()]))
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise invalid("its `messages` are not a list of messages in JSON") from None
 
 
 def _read_header(data: bytes) -> tuple[dict[str, Any], Header]:

@@ -67,7 +67,9 @@ async def save_with_pages(
                 database, snapshots.add_pages, end, owner, batch.start, new, lacking, budget
             ):
                 return
-        is_saved = await write_in_room(database, snapshots.put, owner, turn, snapshot, budget, end)
+        is_saved = await write_in_room(
+            database, snapshots.put, owner, turn, snapshot, budget, end, session.resume.lasting
+        )
     finally:
         with contextlib.suppress(ApiError):
             if not is_saved:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-import msgspec
-
 from lwt_engine.shared import chain
+from lwt_server.sessions.history import ReplyPlace, decode_messages, without_reply
 from lwt_server.store import responses
 from lwt_server.store.database import Database
 from lwt_server.store.records import Idempotency, Session, StoredReply
@@ -29,6 +28,7 @@ class StoredRequest(NamedTuple):
     unlogged_tokens: int = 0
     unlogged_digest: str = ""
     """Of its session's `unlogged`, by which a rendering of the history is known to be the same."""
+    reply_place: ReplyPlace = "new message"
 
     def with_unlogged(self, packed_tokens: bytes) -> "StoredRequest":
         digest = sha256(packed_tokens).hexdigest() if packed_tokens else ""
@@ -52,16 +52,10 @@ class StoredResponse(NamedTuple):
     reply: StoredReply
 
 
-def encode_messages(messages: Sequence[Message]) -> bytes:
-    return msgspec.json.encode(messages)
-
-
-def decode_messages(encoded: bytes) -> list[Message]:
-    return msgspec.json.decode(encoded, type=list[Message])
-
-
 async def find_response(database: Database, owner: str, response_id: str) -> StoredResponse:
     session, reply, encoded = await database.read(responses.find, owner, response_id)
-    fields, (*before_reply, _) = json.loads(reply.request), decode_messages(encoded)
-    messages = before_reply[len(before_reply) - fields.pop("input_messages") :]
-    return StoredResponse(session, StoredRequest(messages=messages, **fields), reply)
+    fields = json.loads(reply.request)
+    count, request = fields.pop("input_messages"), StoredRequest(messages=[], **fields)
+    said = reply.deltas[0].as_message()
+    sent = without_reply(decode_messages([encoded]), said, request.reply_place)
+    return StoredResponse(session, request._replace(messages=sent[len(sent) - count :]), reply)

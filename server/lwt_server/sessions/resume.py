@@ -14,7 +14,7 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.generation import Generation
 from lwt_server.generation.job import Context, Job
 from lwt_server.sessions.pages import page_bytes_of, read_pages
-from lwt_server.store import transactions
+from lwt_server.store import log, transactions
 from lwt_server.store.database import Database
 from lwt_server.store.records import Session
 from lwt_server.store.transactions import StartingPoint
@@ -68,7 +68,15 @@ class Resumer:
                 generation := await attempt(_context(start, referrer))
             ):
                 return generation
-        if generation := await attempt(await reload()):
+        stored = None
+        for ref in session.resume.earlier:
+            if not (stored.skipped if stored else 0) <= ref.length <= max_length:
+                continue
+            tokens = await self._database.read(log.tokens_from, session, ref.length)
+            if generation := await attempt(_context(StartingPoint(ref, tokens), referrer)):
+                return generation
+            stored = stored or await reload()
+        if generation := await attempt(stored or await reload()):
             return generation
         raise ApiError(503, _RESTARTED)
 

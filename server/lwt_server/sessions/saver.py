@@ -6,13 +6,15 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.engine_link.client import EngineClient
 from lwt_server.errors import ApiError
 from lwt_server.sessions.pages import PageSource, page_bytes_of, save_with_pages, write_in_room
 from lwt_server.store import snapshots
 from lwt_server.store.database import Database
-from lwt_server.store.records import Session, Snapshot
+from lwt_server.store.records import Session, Snapshot, SnapshotRef
 
 # Turns in quick succession share one write, until this much would have to be read again.
 _QUIET_SECONDS = 1
@@ -29,27 +31,40 @@ class _Unsaved(NamedTuple):
     due: float
     model: ServedModel
     session: Session
+    refs: list[SnapshotRef]
+    """The first that the engine still has is stored."""
+
+    @property
+    def place(self) -> tuple[str, bool]:
+        """One from inside a tool loop waits beside the one that outlasts the loop."""
+        return self.session.key, self.session.resume.lasts(self.refs[0])
 
 
 class Saver:
     def __init__(self, database: Database, engine: EngineClient, budget: int) -> None:
         self._budget = budget
         self._database, self._engine = database, engine
-        self._unsaved: dict[str, _Unsaved] = {}
+        self._unsaved: dict[tuple[str, bool], _Unsaved] = {}
 
-    def note(self, session: Session, model: ServedModel, tokens_read: int) -> None:
-        earlier = self._unsaved.get(session.key)
-        tokens = tokens_read + (earlier.tokens if earlier else 0)
-        due = 0 if tokens >= _URGENT_TOKENS else time.monotonic() + _QUIET_SECONDS
-        if self._budget:
-            self._queue(_Unsaved(tokens, due, model, session))
+    def note(
+        self, session: Session, model: ServedModel, tokens_read: int, refs: list[SnapshotRef]
+    ) -> None:
+        if not (self._budget and refs):
+            return
+        new = _Unsaved(tokens_read, time.monotonic() + _QUIET_SECONDS, model, session, refs)
+        for earlier in self._waiting(session):
+            if session.resume.lasts(refs[0]) or earlier.place == new.place:
+                del self._unsaved[earlier.place]
+                new = new._replace(tokens=new.tokens + earlier.tokens)
+        self._queue(new._replace(due=0) if new.tokens >= _URGENT_TOKENS else new)
 
     def note_fork(self, parent: Session, fork: Session) -> None:
-        if unsaved := self._unsaved.get(parent.key):
-            self._queue(unsaved._replace(session=fork))
+        for unsaved in self._waiting(parent):
+            self._queue(unsaved._replace(session=replace(unsaved.session, key=fork.key)))
 
     def discard(self, session: Session) -> None:
-        self._unsaved.pop(session.key, None)
+        for unsaved in self._waiting(session):
+            del self._unsaved[unsaved.place]
 
     async def run(self) -> None:
         while True:
@@ -62,7 +77,7 @@ class Saver:
             pass
 
     async def save_now(self, session: Session) -> None:
-        if unsaved := self._unsaved.get(session.key):
+        for unsaved in self._waiting(session):
             await self._save(unsaved)
 
     async def store(
@@ -76,7 +91,14 @@ class Saver:
                 await save_with_pages(self._database, session, snapshot, pages, budget)
             else:
                 await write_in_room(
-                    self._database, snapshots.put, session.owner, session.head, snapshot, budget
+                    self._database,
+                    snapshots.put,
+                    session.owner,
+                    session.head,
+                    snapshot,
+                    budget,
+                    None,
+                    session.resume.lasting,
                 )
 
     async def make_room(self) -> int:
@@ -89,8 +111,8 @@ class Saver:
             pass
         return budget
 
-    async def fetch(self, session: Session, model: ServedModel) -> Snapshot | None:
-        for ref in session.resume.snapshots:
+    async def fetch(self, refs: list[SnapshotRef], model: ServedModel) -> Snapshot | None:
+        for ref in refs:
             if ref.length and (found := await self._engine.fetch(model.index, ref.name)):
                 return Snapshot(ref, *found)
         return None
@@ -105,10 +127,14 @@ class Saver:
 
         return PageSource(page_bytes_of(model.config), fetch) if model.config.kv else None
 
+    def _waiting(self, session: Session) -> list[_Unsaved]:
+        found = (self._unsaved.get((session.key, lasts)) for lasts in (True, False))
+        return list(filter(None, found))
+
     def _queue(self, unsaved: _Unsaved) -> None:
         """Whoever has the most waiting gives way, with the one that has waited longest."""
-        self.discard(unsaved.session)
-        self._unsaved[unsaved.session.key] = unsaved
+        self._unsaved.pop(unsaved.place, None)
+        self._unsaved[unsaved.place] = unsaved
         if len(self._unsaved) > MAX_UNSAVED:
             waiting = [unsaved.session for unsaved in self._unsaved.values()]
             ((owner, _),) = Counter(session.owner for session in waiting).most_common(1)
@@ -124,8 +150,8 @@ class Saver:
 
     async def _save(self, unsaved: _Unsaved) -> None:
         session = unsaved.session
-        if session.head and (snapshot := await self.fetch(session, unsaved.model)):
+        if session.head and (snapshot := await self.fetch(unsaved.refs, unsaved.model)):
             await self.store(session, snapshot, self.pages_of(snapshot, unsaved.model))
         # Only now, so that a flush redoes a save that was cancelled.
-        if self._unsaved.get(session.key) is unsaved:
-            self.discard(session)
+        if self._unsaved.get(unsaved.place) is unsaved:
+            del self._unsaved[unsaved.place]

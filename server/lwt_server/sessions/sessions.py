@@ -82,7 +82,7 @@ class Sessions:
         await self.scrub()
 
     def pin(self, session: Session) -> None:
-        self.engine.pin(session.key, [ref.name for ref in session.resume.snapshots])
+        self.engine.pin(session.key, [ref.name for ref in session.resume.refs])
 
     def forget(self, session: Session) -> None:
         """What a deleted session leaves behind."""

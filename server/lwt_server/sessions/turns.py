@@ -2,7 +2,7 @@
 
 import asyncio
 import operator
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -15,7 +15,7 @@ from lwt_server.generation.choice import Choice
 from lwt_server.generation.deltas import Delta, Usage, join
 from lwt_server.generation.generation import Generation
 from lwt_server.sessions.claims import Claim
-from lwt_server.sessions.responses import encode_messages
+from lwt_server.sessions.history import NewMessages, encode_messages
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.store import transactions
 from lwt_server.store.records import (
@@ -26,7 +26,6 @@ from lwt_server.store.records import (
     SnapshotRef,
     StoredReply,
 )
-from lwt_server.text.messages import Message
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,12 @@ class Commit:
     """With one, the reply itself is kept too."""
     claim: Claim | None = None
     """Released when the turn ends."""
-    messages: Sequence[Message] | None = None
-    """A response's input, to be kept with its reply."""
+    messages: NewMessages | None = None
+    """To be kept with the reply. Without them the turn is raw."""
     restarts: bool = False
     """Whether the prompt begins with the session's `length` tokens, rendered from its history."""
+    lasting: int | None = None
+    """As `ResumeInfo` has it."""
 
 
 class Turn:
@@ -58,7 +59,7 @@ class Turn:
     async def stream(self) -> AsyncIterator[list[Delta]]:
         kept: list[Delta] = []
         async for deltas in self._generation.stream():
-            if self._commit.idempotency:
+            if self._commit.idempotency or self._commit.messages:
                 kept += deltas
             if deltas[-1].finish:
                 self._is_ending = True
@@ -88,7 +89,7 @@ class Turn:
         self._sessions.has_new_responses |= after.kind == "response"
         usage = self.usage
         tokens_read = usage.prompt_tokens - usage.cached_tokens + usage.completion_tokens
-        self._sessions.saver.note(after, self.model, tokens_read)
+        self._sessions.saver.note(after, self.model, tokens_read, self._to_store(after.resume))
         return []
 
     async def _write(self, deltas: list[Delta]) -> Session:
@@ -96,7 +97,11 @@ class Turn:
         (choice,) = self._generation.choices
         shown = choice.shown()
         tokens = chain.pack(choice.prompt.tokens[before.length if commit.restarts else 0 :] + shown)
-        after = before.after_turn(tokens, _resume_info(choice, shown))
+        resume = _resume_info(choice, shown)
+        if commit.lasting is not None:
+            carried = [] if commit.restarts else before.resume.earlier
+            resume = _for_rewriting(resume, choice, carried, commit.lasting)
+        after = before.after_turn(tokens, resume)
         replies, messages = {}, None
         if commit.claim:
             after = replace(after, last_request=commit.claim.request)
@@ -104,12 +109,19 @@ class Turn:
             key, request = commit.idempotency
             replies[key] = StoredReply(request, self.id, self.created, deltas, self.usage)
         if commit.messages is not None:
-            messages = encode_messages([*commit.messages, deltas[0].as_message()])
+            messages = encode_messages(commit.messages.with_reply(deltas[0].as_message()))
         new, is_new = NewTurn(tokens, messages, commit.restarts), before.kind == "response"
         await self._sessions.database.write(
             transactions.commit_turn, before, after, new, replies, is_new
         )
         return after
+
+    def _to_store(self, resume: ResumeInfo) -> list[SnapshotRef]:
+        """A template may rewrite the reply, so a chat's is of its prompt: a new one that lasts."""
+        if resume.lasting is None:
+            return resume.snapshots
+        new = [ref for ref in resume.earlier if ref not in self._commit.session.resume.earlier]
+        return [ref for ref in new if resume.lasts(ref)] or resume.earlier[:1]
 
     def _release(self, committed: bool) -> None:
         if self._commit.claim:
@@ -130,6 +142,22 @@ def _resume_info(choice: Choice, shown: list[int]) -> ResumeInfo:
         return ResumeInfo([])
     refs = [SnapshotRef(saved.length, saved.name) for saved in reversed(usable)]
     return ResumeInfo(refs, chain.pack(logged[refs[-1].length - context.skipped :]))
+
+
+def _for_rewriting(
+    resume: ResumeInfo, choice: Choice, carried: list[SnapshotRef], lasting: int
+) -> ResumeInfo:
+    """With the last snapshot of the prompt, and the last that a new user message leaves valid."""
+    context = choice.prompt.context
+    reply_start = context.skipped + len(context.tokens) + len(choice.prompt.tokens)
+    taken = [SnapshotRef(saved.length, saved.name) for saved in choice.saved]
+    by_length = {ref.length: ref for ref in carried + taken if ref.length < reply_start}
+    that_lasts = max((length for length in by_length if length <= lasting), default=0)
+    wanted = {max(by_length, default=0), that_lasts} - {0}
+    earlier = [by_length[length] for length in sorted(wanted, reverse=True)]
+    in_reply = [ref for ref in resume.snapshots if ref.length >= reply_start][:1]
+    tail = resume.tokens_after(in_reply[0]) if in_reply else b""
+    return ResumeInfo(in_reply, tail, earlier, lasting)
 
 
 class Replay:

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, exists, func, select
 
 from lwt_engine.shared import chain
 from lwt_server.errors import ApiError
@@ -13,6 +13,7 @@ from lwt_server.store import shares
 from lwt_server.store.ancestry import ancestry, climb, head_is_needed, leads_only_to_child
 from lwt_server.store.records import (
     RESPONSE_LIFETIME,
+    History,
     Kind,
     NewTurn,
     ResumeInfo,
@@ -34,7 +35,15 @@ def _turns_from_start() -> Select[int, bytes]:
     ancestors = ancestry()
     ancestors = climb(ancestors, ancestors.c.start > bindparam("start"), ~ancestors.c.restarts)
     query = select(turns.c.start, turns.c.tokens).join(ancestors, ancestors.c.key == turns.c.key)
-    return query.order_by(turns.c.number)
+    return query.order_by(turns.c.number.desc())
+
+
+def _turns_from_last_raw() -> Select[int, int, bytes | None]:
+    ancestors, own = ancestry(), turns.alias()
+    is_chat = exists().where(own.c.key == ancestors.c.key, own.c.messages.is_not(None))
+    query = select(turns.c.start, func.length(turns.c.tokens).label("size"), turns.c.messages)
+    on_the_way = turns.c.key.in_(select(climb(ancestors, is_chat).c.key))
+    return query.where(on_the_way).order_by(turns.c.number)
 
 
 def _leads_only_to_head() -> ColumnElement[bool]:
@@ -43,6 +52,7 @@ def _leads_only_to_head() -> ColumnElement[bool]:
 
 
 _TURNS_FROM_START, _HEAD_IS_NEEDED = _turns_from_start(), select(head_is_needed())
+_TURNS_FROM_LAST_RAW = _turns_from_last_raw()
 _OWN_TURNS_SIZE = shares.TURNS_SIZE.where(_leads_only_to_head())
 _DELETE_OWN_TURNS = turns.delete().where(_leads_only_to_head())
 
@@ -112,12 +122,23 @@ def tokens_from(connection: Connection, session: Session, start: int) -> bytes:
     """The log from its token `start` on, packed. Earlier turns are not visited."""
     if session.head and not has_turn(connection, session.head):
         raise not_found(session.kind)
-    rows = connection.execute(_TURNS_FROM_START, {"head": session.head, "start": start}).all()
-    logged_from = rows[0].start if rows else 0
-    unlogged = session.unlogged[start * chain.TOKEN_BYTES : logged_from * chain.TOKEN_BYTES]
-    assert len(unlogged) == max(0, logged_from - start) * chain.TOKEN_BYTES
-    logged = (row.tokens[max(0, start - row.start) * chain.TOKEN_BYTES :] for row in rows)
-    return b"".join([unlogged, *logged])
+    end, pieces = session.length, []
+    for row in connection.execute(_TURNS_FROM_START, {"head": session.head, "start": start}):
+        pieces.append(_between(row.tokens, start - row.start, end - row.start))
+        end = min(end, row.start)
+    pieces.append(_between(session.unlogged, start, end))
+    assert len(pieces[-1]) == max(0, end - start) * chain.TOKEN_BYTES
+    return b"".join(reversed(pieces))
+
+
+def _between(packed_tokens: bytes, start: int, end: int) -> bytes:
+    return packed_tokens[max(0, start) * chain.TOKEN_BYTES : max(0, end) * chain.TOKEN_BYTES]
+
+
+def history(connection: Connection, session: Session) -> History:
+    rows = connection.execute(_TURNS_FROM_LAST_RAW, {"head": session.head}).all()
+    raw_ends = [row.start + row.size // chain.TOKEN_BYTES for row in rows if row.messages is None]
+    return History(max(raw_ends, default=0), [row.messages for row in rows if row.messages])
 
 
 def delete(connection: Connection, session: Session) -> None:

@@ -44,6 +44,17 @@ class ResumeInfo(Struct, frozen=True):
     """The latest first."""
     tail: bytes = b""
     """The packed tokens after the last of `snapshots`."""
+    earlier: list[SnapshotRef] = []
+    """For when a template rewrites what those have read. The latest first, and with no tail."""
+    lasting: int | None = None
+    """After a turn by a template: how many of the tokens a new user message leaves as they are."""
+
+    @property
+    def refs(self) -> list[SnapshotRef]:
+        return self.snapshots + self.earlier
+
+    def lasts(self, ref: SnapshotRef) -> bool:
+        return self.lasting is None or ref.length <= self.lasting
 
     def tokens_after(self, ref: SnapshotRef) -> bytes:
         return self.tail[(ref.length - self.snapshots[-1].length) * chain.TOKEN_BYTES :]
@@ -76,6 +87,11 @@ class Session(Struct, frozen=True, kw_only=True):
         first_seed = chain.seed(creator, salt)
         return self.seed == functools.reduce(seed_after_handover, recipients, first_seed)
 
+    def cut(self, length: int) -> "Session":
+        """As a turn finds it that replaces all after its first `length` tokens."""
+        valid = [ref for ref in self.resume.refs if 0 < ref.length <= length]
+        return replace(self, length=length, resume=ResumeInfo([], earlier=valid))
+
     def after_turn(self, packed_tokens: bytes, resume: ResumeInfo) -> "Session":
         length = self.length + len(packed_tokens) // chain.TOKEN_BYTES
         return replace(
@@ -89,6 +105,15 @@ class NewTurn(NamedTuple):
     tokens: bytes
     messages: bytes | None = None
     restarts: bool = False
+
+
+class History(NamedTuple):
+    """A session as a chat."""
+
+    frozen: int
+    """How many of the log's first tokens are of its last raw turn and all before that."""
+    messages: list[bytes]
+    """Those of each turn since."""
 
 
 class ModelName(NamedTuple):

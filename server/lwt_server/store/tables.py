@@ -39,6 +39,7 @@ class _Name(TypeDecorator[str]):
 store_format = Table("store_format", metadata, Column("version", Integer, primary_key=True))
 
 # A tree: a fork shares the turns before it. A log is the tokens on the way to a session's head.
+# A turn replaces all from its `start` on, which is before the log's end if a template rewrote that.
 turns = Table(
     "turns",
     metadata,
@@ -47,7 +48,7 @@ turns = Table(
     Column("number", Integer, nullable=False),
     Column("start", BigInteger, nullable=False),
     Column("tokens", LargeBinary, nullable=False),
-    # A response's own input and reply, as JSON.
+    # Its own messages and its reply, as JSON. A raw turn has none.
     Column("messages", LargeBinary),
     # The tokens before `start` were rendered anew from the history, and are not stored again.
     Column("restarts", Boolean, nullable=False, server_default=false()),

@@ -8,8 +8,10 @@ from sqlalchemy import Connection
 from lwt_engine.shared import chain
 from lwt_server.store import log, shares, snapshots
 from lwt_server.store.records import (
+    History,
     Kind,
     NewTurn,
+    ResumeInfo,
     Session,
     Snapshot,
     SnapshotRef,
@@ -48,12 +50,25 @@ def find_with_tokens(
     return session, log.tokens_from(connection, session, start)
 
 
+def find_whole(
+    connection: Connection, owner: str, session_id: str
+) -> tuple[Session, bytes, History]:
+    session, tokens = find_with_tokens(connection, owner, session_id)
+    return session, tokens, log.history(connection, session)
+
+
+def history_with_tokens(connection: Connection, session: Session) -> tuple[History, bytes]:
+    """With the log after its frozen prefix."""
+    history = log.history(connection, session)
+    return history, log.tokens_from(connection, session, history.frozen)
+
+
 def starting_point(
     connection: Connection, session: Session, fingerprint: str, max_length: int
 ) -> StartingPoint:
     """The stored snapshot if it has read at most `max_length` tokens, and else the empty state."""
-    snapshot = snapshots.latest(connection, session, fingerprint)
-    if snapshot is None or snapshot.ref.length > max_length:
+    snapshot = snapshots.latest(connection, session, fingerprint, max_length)
+    if snapshot is None:
         return StartingPoint(SnapshotRef(0, session.seed), log.tokens_from(connection, session, 0))
     tokens = log.tokens_from(connection, session, snapshot.ref.length)
     # Its stored name may be one that a former owner can reach.
@@ -77,6 +92,15 @@ def commit_turn(
         log.add_reply(connection, after, key, reply)
     if after.kind == "response":
         shares.charge_for(connection, after)
+
+
+def create_with_turns(connection: Connection, empty: Session, new: list[NewTurn]) -> Session:
+    log.create(connection, session := empty)
+    for turn in new:
+        # The engine has no snapshot: the next turn finds a stored one, or else reads the log.
+        before, session = session, session.after_turn(turn.tokens, ResumeInfo([]))
+        log.append(connection, before, session, turn)
+    return session
 
 
 def fork(

@@ -17,7 +17,7 @@ from lwt_server.text.template_sandbox import RenderError, Sandbox
 from lwt_server.text.vocabulary import Vocabulary
 
 _ROLES = {"developer": "system", "function": "tool"}
-# Stands in for the turns of a session, whose log holds tokens and no messages.
+# Stands in for a session's frozen prefix, which has tokens and no messages.
 _EARLIER_REPLY = uuid.uuid4().hex
 _EARLIER_TURN = [Message("user", "Hello"), Message("assistant", _EARLIER_REPLY)]
 _END_OF_CONTENT = uuid.uuid4().hex
@@ -65,17 +65,33 @@ class ChatTemplate:
         generation_prompt: bool = True,
         is_first: bool = True,
     ) -> list[int]:
-        """Up to the start of the next reply. Unless they come first, from the end of the last."""
+        """Up to the start of the next reply. Unless they are first, they follow a frozen prefix."""
+        text = self.text(messages, options, generation_prompt, is_first)
+        return self._vocabulary.encode_escaped(text, continues=not is_first)
+
+    def text(
+        self,
+        messages: Sequence[Message],
+        options: TemplateOptions,
+        generation_prompt: bool,
+        is_first: bool,
+    ) -> str:
+        """What `encode` tokenizes. A frozen prefix is ended as a reply would be."""
         if is_first:
-            text = self.render(messages, options, generation_prompt)
-            return self._vocabulary.encode_escaped(text, continues=False)
+            return self.render(messages, options, generation_prompt)
+        bos = self._named_tokens.get("bos_token", "")
+        has_tools = options.tools and self.reply_format.calls
+        if has_tools or _ROLES.get(messages[0].role, messages[0].role) == "system":
+            # Templates write these only at the start.
+            _, found, ending = self.render(_EARLIER_TURN, NO_OPTIONS, False).partition(
+                _EARLIER_REPLY
+            )
+            text = self.render(messages, options, generation_prompt).removeprefix(bos)
+            return ending + text if found else text
         text = self.render([*_EARLIER_TURN, *messages], options, generation_prompt)
-        if _EARLIER_REPLY in text:
-            text = text.rpartition(_EARLIER_REPLY)[2]
-        else:
-            # A template that forgets earlier turns would begin anew, which a session cannot.
-            text = text.removeprefix(self._named_tokens.get("bos_token", ""))
-        return self._vocabulary.encode_escaped(text, continues=True)
+        _, found, after = text.rpartition(_EARLIER_REPLY)
+        # A template that forgets earlier turns would begin anew, which a session cannot.
+        return after if found else text.removeprefix(bos)
 
     def render(
         self,
