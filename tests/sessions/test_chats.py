@@ -49,7 +49,8 @@ def prepared(client, folders):
 
 @pytest.fixture(scope="module")
 def chats(folders, tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("data"), *folders, "--slots=2") as client:
+    root = tmp_path_factory.mktemp("data")
+    with serving(root, *folders, write_tiny(root / "alpaca", "lwt"), "--slots=2") as client:
         yield prepared(client, folders)
 
 
@@ -222,6 +223,19 @@ def test_loading_adds_no_reply_and_a_continued_message_stays_one(chats):
     turn(chats, session, one, max_tokens=0)
     whole = text_of([SYSTEM, one, say("assistant", "baa"), one], prompt=False)
     assert log_of(chats, session) == chats.encode(whole)
+
+
+def test_an_alpaca_preamble_is_loaded_without_a_response_and_cached_at_once(chats):
+    session, one = create(chats, model="alpaca"), say("user", "One")
+    turn(chats, session, SYSTEM, max_tokens=0)
+    loaded = turn(chats, session, one)
+    first, second = (
+        turn(chats, None, SYSTEM, question, model="alpaca", cache_salt="preamble")
+        for question in (one, say("user", "Two"))
+    )
+    assert loaded["usage"]["prompt_tokens"] == first["usage"]["prompt_tokens"]
+    assert cached(first) == 0
+    assert cached(second) > len(SYSTEM["content"])
 
 
 def test_a_continued_response_lists_its_input_as_it_was_sent(chats):
