@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
+from lwt_engine.diagnostics.tracing import TracingEngine
 from lwt_engine.engine import Engine
 from lwt_engine.messages import Origin, Request, Sampling
 from lwt_engine.shared import chain
@@ -170,3 +171,14 @@ def test_a_paused_request_whose_origin_is_gone_says_so(model):
     updates = uncached.run(turn, Request(2, [5], 1, owner="b"))[1]
     assert (tokens_of(updates), updates[-1].fault) == (whole[:8], "missing origin")
     assert tokens_of(uncached.run(replace(turn, output=whole[:8]))[1]) == whole[8:]
+
+
+def test_a_trace_that_is_paused_reports_each_token_once(model):
+    engine = TracingEngine(Engine(model, 1, prefill_budget_while_decoding=6))
+    request = Request(0, [1 + place % 7 for place in range(300)], 1, Sampling(), 0, True)
+    expected = [row for u in engine.run(request)[0] for row in u.trace.forget_rates]
+    engine.add(request)
+    engine.add(replace(request, id=1, owner="b"))
+    updates = [update for _ in range(12) for update in engine.step(others_decoding=True)]
+    updates += engine.run()[0]
+    assert [row for u in updates if u.id == 0 for row in u.trace.forget_rates] == expected

@@ -1,6 +1,8 @@
 """Pages of keys and values: shared where they can be, never lost, and never another's."""
 
+import math
 from collections import Counter, defaultdict
+from itertools import count
 
 import pytest
 import torch
@@ -89,6 +91,43 @@ def test_an_owner_takes_pages_from_one_who_holds_more(paged):
     engine.add(Request(8, text(6 * PAGE), 1, owner="b"))
     engine.step()
     assert Counter(s.request.owner for s in engine.scheduler.running.values())["b"] == 1
+
+
+def steps_to_first_token(engine, request, clients):
+    """Each of the others' `clients` sends its next request as soon as its last has ended."""
+    live, ids = {}, count(1)
+    for step in range(1000):
+        for place, (owner, max_tokens) in enumerate(clients):
+            if place not in live.values() and step >= 7 * place:
+                live[new := next(ids)] = place
+                engine.add(Request(new, text(8), max_tokens, ENDLESS, owner=owner))
+        if step == 30:
+            engine.add(request)
+        for update in engine.step():
+            if update.id == request.id and update.token is not None:
+                return step - 30
+            if update.finish:
+                del live[update.id]
+    return math.inf
+
+
+@pytest.mark.parametrize("owners", ["bbbbbb", "bcdefg"])
+@pytest.mark.parametrize(("pages", "max_tokens"), [(33, 20), (36, 100), (44, 100)])
+def test_a_long_prompt_is_read_however_busy_the_other_owners_stay(paged, owners, pages, max_tokens):
+    engine = engine_of(paged, pages, slots=8, prefill_budget_while_decoding=1)
+    clients = [(owner, max_tokens) for owner in owners]
+    assert steps_to_first_token(engine, Request(0, text(480), 1, owner="a"), clients) < 400
+
+
+def test_an_owners_blocked_prompt_does_not_hold_up_one_who_has_less(paged):
+    engine = engine_of(paged, 40, slots=8)
+    engine.add(Request(1, text(300), 170, ENDLESS, owner="a"))
+    engine.add(Request(2, text(8), 200, ENDLESS, owner="b"))
+    for _ in range(30):
+        engine.step()
+    engine.add(Request(3, text(320, first=9), 1, owner="a"))
+    engine.add(Request(4, text(4), 1, owner="b"))
+    assert {update.id for update in engine.step()} == {1, 2, 4}
 
 
 def test_a_snapshot_moves_to_another_engine_without_a_trace_of_other_sequences(paged):

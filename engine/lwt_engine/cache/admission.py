@@ -25,9 +25,9 @@ class Admission:
                 self._pause(victim)
                 must_wait.add(victim.request.owner)
             if self._pages and not self._make_room(self._pages, sequence, start):
-                # Those who are running may not overtake it, or a long prompt would never start.
-                must_wait |= {owner, *scheduler.slots_held}
+                must_wait |= {owner, *self._kept_behind(self._pages, sequence)}
                 continue
+            sequence.overtaken_by.clear()
             scheduler.admit(sequence)
             yield sequence, start
 
@@ -48,7 +48,7 @@ class Admission:
     def _make_room(self, pages: PagePool, sequence: Sequence, start: Start) -> bool:
         """Whether its pages can be had, if need be from owners who would still hold more."""
         scheduler, owner = self._scheduler, sequence.request.owner
-        wanted = pages.pages_for(sequence.request.position + sequence.num_tokens)
+        wanted = pages.pages_for(sequence.context_length)
         shared = start.saved.full_pages(pages.page_size) if start.saved else ()
         while True:
             in_use = sum(page.slots > 0 for page in shared)
@@ -67,10 +67,22 @@ class Admission:
                 return False
             self._pause(self._victim(pages, rivals))
 
+    def _kept_behind(self, pages: PagePool, blocked: Sequence) -> set[str]:
+        """The owners who may not overtake a sequence that waits for pages, so that it starts."""
+        held, owner = self._pages_held(pages), blocked.request.owner
+        if held[owner]:
+            return {other for other in held if held[other] > held[owner]}
+        # Also those who are between two requests just now.
+        blocked.overtaken_by.update(held)
+        return blocked.overtaken_by
+
     def _victim(self, pages: PagePool, candidates: list[Sequence]) -> Sequence:
-        """Of the owner with the most pages, the one that would be quickest to recompute."""
-        held = self._pages_held(pages)
-        return min(candidates, key=lambda s: (-held[s.request.owner], s.position))
+        """The shortest of the owner with the most pages, but an owner's only one last of all."""
+        held, slots = self._pages_held(pages), self._scheduler.slots_held
+        spare = [sequence for sequence in candidates if slots[sequence.request.owner] > 1]
+        if not spare:
+            return min(candidates, key=lambda sequence: sequence.context_length)
+        return min(spare, key=lambda s: (-held[s.request.owner], s.context_length))
 
     def _pages_held(self, pages: PagePool) -> Counter[str]:
         held = Counter[str]()

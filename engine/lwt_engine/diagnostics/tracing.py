@@ -68,10 +68,12 @@ class TracingEngine(Engine):
         ]
         routers = self._tap.routers
         routes = [ReferenceOps().route(scores[:rows], experts) for scores, experts in routers]
+        # A trace that was paused reads again what it has already reported.
+        first = max(0, chunk.sequence.num_scored - 1 - chunk.sequence.num_computed)
         update.trace = Trace(
-            forget_rates=_by_token(forget_rates, rows),
-            experts=_by_token([chosen for chosen, _ in routes], rows),
-            expert_weights=_by_token([weights for _, weights in routes], rows),
+            forget_rates=_by_token(forget_rates, rows)[first:],
+            experts=_by_token([chosen for chosen, _ in routes], rows)[first:],
+            expert_weights=_by_token([weights for _, weights in routes], rows)[first:],
             expert_count=routers[0][0].shape[1] if routers else 0,
         )
         return super()._record(chunk, update)

@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
+import torch
+
 from lwt_engine.diagnostics.tracing import TracingEngine
 from lwt_engine.engine import Engine, refusal
 from lwt_engine.errors import RequestError
@@ -39,10 +41,15 @@ class Commands:
         match self._queue.get():
             case None:
                 raise ConnectionResetError
-            case wire.Submit(model, requests, traced):
-                return self._submit(
-                    self._tracer(model) if traced else self._engines[model], requests
-                )
+            case wire.Submit(model, requests, traced=False):
+                return self._submit(self._engines[model], requests)
+            case wire.Submit(model, requests):
+                try:
+                    return self._submit(self._tracer(model), requests)
+                except torch.OutOfMemoryError:
+                    return [
+                        Update(r.id, error="The GPU has no room for a trace.") for r in requests
+                    ]
             case _Compiled() as compiled:
                 return self._add_compiled(compiled)
             case wire.Fill(model, request_id, data):

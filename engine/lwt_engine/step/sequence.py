@@ -30,6 +30,8 @@ class Sequence:
     """Not yet reported."""
     missing_pages: int = 0
     """Of its origin, still to come from the server. Until then it only holds its slot."""
+    overtaken_by: set[str] = field(default_factory=set)
+    """The owners who have run while it waited for pages."""
     was_paused: bool = False
     is_recomputing: bool = False
     """Whether it lost its state while paused, and has generated nothing since."""
@@ -48,6 +50,11 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.request.prompt) + len(self.output)
+
+    @property
+    def context_length(self) -> int:
+        """With the tokens that came before its prompt."""
+        return self.request.position + self.num_tokens
 
     @property
     def num_pending(self) -> int:
