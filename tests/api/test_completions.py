@@ -10,7 +10,7 @@ import pytest
 from openai.types import Completion
 
 from tests.helpers.oracle import oracle_logprobs
-from tests.helpers.support import EOS, TINY, complete, encode, stream, text_of
+from tests.helpers.support import EOS, SPARE_ROWS, TINY, complete, encode, stream, text_of
 
 SEEDED = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
 
@@ -95,7 +95,8 @@ def test_penalties_shift_the_logits_of_generated_tokens(client, base_folder, pre
     tokens, counts, expected = [5], np.zeros(TINY.vocab_size), []
     for _ in range(30):
         logprobs = oracle_logprobs(base_folder, tokens)[-1]
-        tokens.append((logprobs - presence * (counts > 0) - frequency * counts).argmax())
+        scores = logprobs - presence * (counts > 0) - frequency * counts
+        tokens.append(scores[:-SPARE_ROWS].argmax())
         counts[tokens[-1]] += 1
         expected.append(logprobs[tokens[-1]])
     penalized = chosen_logprobs(presence_penalty=presence, frequency_penalty=frequency)
@@ -124,10 +125,16 @@ def test_a_stop_string_ends_the_reply_and_its_count(client, base_folder):
     assert reply["usage"]["completion_tokens"] == 3
 
 
-def test_ids_past_the_tokenizer_decode_to_nothing(client):
+def test_ids_past_the_tokenizer_decode_to_nothing_and_are_never_sampled(client):
     spare = TINY.vocab_size - 1
-    reply = complete(client, prompt=[spare], echo=True, logit_bias={str(spare): 100})
-    assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("", 256)
+    assert text_of(client, prompt=[spare], echo=True, max_tokens=0) == ""
+    fields = {"prompt": [spare], "logprobs": 0, **SEEDED}
+    biased = complete(client, **fields, logit_bias={str(spare): 100})
+    assert biased["choices"] == complete(client, **fields)["choices"]
+
+
+def test_a_completion_with_no_limit_has_256_tokens(client):
+    assert complete(client, prompt="a", ignore_eos=True)["usage"]["completion_tokens"] == 256
 
 
 def test_line_separators_are_escaped_on_the_wire(client):
