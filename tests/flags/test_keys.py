@@ -36,6 +36,18 @@ def test_a_plain_keys_owner_is_the_one_in_released_stores():
         ("s3cret # production key", "a comment"),
         ("s3cret #production", "a comment"),
         ("s3cret ; production", "a comment"),
+        ("s3cret# production key", "a comment"),
+        ("s3cret#prod key", "a comment"),
+        ("s3cret //production key", "a comment"),
+        ("s3cret// production", "a comment"),
+        ("s3cret - production key", "a comment"),
+        ("s3cret /* prod */", "a comment"),
+        ("s3cret /*prod*/", "a comment"),
+        ("ann: s3cret", "a name and its key"),
+        ("<your key here>", "a placeholder"),
+        ("s3cret (production key)", "a remark"),
+        ("$api_key", "not expanded"),
+        ("%API_KEY%", "not expanded"),
         ('""', "quotes"),
         ("''", "quotes"),
         ('"s3cret"', "quotes"),
@@ -62,6 +74,21 @@ def test_a_slip_among_plain_keys_is_refused_without_the_key(refused, value, caus
 )
 def test_punctuation_in_a_plain_key_is_part_of_it(parse, key):
     assert parse(LWT_API_KEYS=f"{key} other").keys == [Key(key), Key("other")]
+
+
+def test_generated_passwords_are_not_taken_for_comments_names_or_variables(parse):
+    keys = [
+        "x7Lq9#",
+        "Zk2!p:",
+        "//8Aq+Zw==",
+        "$Xk29fLq",
+        "<p4!x",
+        "-Tr0u/*",
+        "q8>",
+        "YWJjZA=",
+        "k9",
+    ]
+    assert parse(LWT_API_KEYS=" ".join(keys)).keys == list(map(Key, keys))
 
 
 @pytest.mark.parametrize("text", [FILE, "\ufeff" + FILE.replace("\n", " \r\n"), FILE.strip()])

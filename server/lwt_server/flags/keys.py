@@ -28,6 +28,23 @@ _KEY = re.compile(r"[!-~]+")
 _KEY_RULE = "printable ASCII, with no spaces, and not empty"
 # A generated password may hold a comma, but then it holds other punctuation too.
 _JOINED_KEYS = re.compile(r"[\w.~+/=-]*[,;][\w.~+/=,;-]*|.*,")
+# A generated password may hold any of these marks. Words beside them tell the two apart.
+_WORD = r"(?:[A-Z]?[a-z]+|[A-Z]+)"
+_COMMENT_MARK = r"(?:#|//|/\*|--|;)"
+_STRAY_PHRASES = {
+    "a variable that was not expanded": (
+        r"\$(?:env:\w+|[a-z]+(?:[A-Z][a-z]+|_[a-z0-9]+)*[0-9]?)|%[A-Z_]+%|\{\{[\w .]+\}\}"
+    ),
+    "a placeholder or a remark in brackets": r"<[\w .-]+>|\([\w .-]+\)|\{[\w .-]+\}",
+    "a name and its key, as in --api-keys-file": (
+        rf"\S+ [=:] \S+|{_WORD}(?:(?:[_.@-]{_WORD})*[0-9]?:|=) \S+"
+    ),
+    "a comment": (
+        rf"\S+ (?:[-/*|>!:]+|{_COMMENT_MARK}{_WORD}\W*)"
+        rf"|\S+{_COMMENT_MARK}(?:[A-Za-z][a-z]{{2,}})?(?: \S+)*? (?:{_WORD}|[0-9]+)[.,:]?"
+    ),
+    "the word Bearer": r"Bearer \S+",
+}
 _LINE_FORM = """Each line is like ann = 'KEY' or "bob.lee" = ['KEY', 'OTHER-KEY']."""
 _MAX_FILE_BYTES = 1 << 20
 
@@ -107,9 +124,11 @@ def read_key_file(path: str) -> KeyFile:
 def _stray_words(secrets: Sequence[str]) -> str | None:
     if any(map(_JOINED_KEYS.fullmatch, secrets)):
         return "a comma or a semicolon"
-    if "=" in secrets[1:]:
-        return "a name and its key, as in --api-keys-file"
-    return "the word Bearer" if "Bearer" in secrets[:-1] else None
+    text = " ".join(secrets)
+    for cause, phrase in _STRAY_PHRASES.items():
+        if re.search(rf"(?<!\S)(?:{phrase})(?!\S)", text):
+            return cause
+    return None
 
 
 def _read_toml(path: str) -> dict[str, Any]:
