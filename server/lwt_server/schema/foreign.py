@@ -7,6 +7,8 @@ that only tune one of these features, and fields that do not bear on the reply.
 from collections.abc import Container, Mapping
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from lwt_server.errors import ApiError
 
 _OFF: list[Any] = [False, "", [], {}]  # False equals 0
@@ -62,9 +64,13 @@ _RENAMED: dict[str, tuple[str, ...]] = {
     ),
     "regex": ("guided_regex",),
     "min_new_tokens": ("min_tokens",),
-    "stop_sequences": ("stop",),
+    **dict.fromkeys(("stop_sequences", "stop_sequence", "stop_strings", "stop_words"), ("stop",)),
     "sampling_seed": ("seed",),
 }
+# JavaScript and Java clients may leave a name in camel case, be it another server's or ours.
+_UNSUPPORTED |= {to_camel(name): values for name, values in _UNSUPPORTED.items()}
+_RENAMED |= {to_camel(name): ours for name, ours in _RENAMED.items()}
+_RENAMED |= {to_camel(name): ours for ours in (_LIMIT, _FORMAT) for name in ours if "_" in name}
 _UNLIMITED = [-1, -2]
 
 # Objects in which other servers take what is at the top here.
