@@ -14,7 +14,7 @@ from lwt_server.errors import ApiError
 from lwt_server.options import Options
 from lwt_server.sessions.sessions import Sessions
 from lwt_server.sessions.sweeper import Sweeper
-from lwt_server.store import owners
+from lwt_server.store import owners, shares
 from lwt_server.store.database import Database
 
 _FLUSH_SECONDS = 15
@@ -54,6 +54,7 @@ class Service:
         self._engine = EngineClient.of(self.catalog.models.values(), options)
         database = Database(options.data_dir, options.store)
         owners.reconcile(database.dialect, options.keys)
+        shares.limit_chains(database.dialect, options.response_disk)
         self._sessions = Sessions(database, self.catalog, self._engine, options.cache_disk)
         self._response_budget = options.response_disk
         self.app = create_app(self._sessions, Access.of(options))

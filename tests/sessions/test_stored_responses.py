@@ -65,8 +65,9 @@ def test_an_owners_oldest_responses_give_way_and_not_anothers(emptied):
     theirs = respond(emptied)
     emptied.headers["Authorization"] = "Bearer key-a"
     made = [respond(emptied, instructions=" " * 5000)]
-    for _ in range(30):
-        made.append(respond(emptied, made[-1]["id"], instructions=" " * 5000))
+    for number in range(1, 31):
+        previous = None if number == 15 else made[-1]["id"]
+        made.append(respond(emptied, previous, instructions=" " * (5000 if previous else 1)))
     eventually(lambda: not is_stored(emptied, made[0]))
     assert refusal(post(emptied, made[0]["id"])) == (400, "previous_response_not_found")
     again = respond(emptied, made[-5]["id"])
@@ -76,12 +77,24 @@ def test_an_owners_oldest_responses_give_way_and_not_anothers(emptied):
     eventually(lambda: "exceeded --response-disk" in emptied.server.log)
 
 
-def test_history_that_only_later_responses_need_counts_too(emptied):
-    previous = None
-    for _ in range(12):
-        response = post(emptied, previous, "x" * 3000, model="chatml")
-        previous = response.json().get("id")
-    eventually(lambda: stored_bytes(emptied) <= BUDGET)
+def test_a_chain_that_would_outgrow_the_budget_is_refused_and_loses_nothing(emptied):
+    made = [respond(emptied, text="x" * 5000, model="chatml")]
+    while (response := post(emptied, made[-1]["id"], "x" * 5000)).is_success:
+        made.append(response.json())
+        assert stored_bytes(emptied) <= BUDGET
+    assert refusal(response) == (400, "chain_too_large")
+    assert "--response-disk" in response.text
+    assert "store: false" in response.text
+    # Before the stream begins, and so before generating.
+    assert post(emptied, made[-1]["id"], "x" * 9000, stream=True).status_code == 400
+    respond(emptied, made[-1]["id"], store=False)
+    assert all(is_stored(emptied, response) for response in made)
+
+
+def test_a_reply_that_turns_out_too_large_is_refused(emptied):
+    response = post(emptied, max_output_tokens=800, top_logprobs=20)
+    assert refusal(response) == (400, "chain_too_large")
+    assert stored_bytes(emptied) == 0
 
 
 @pytest.mark.parametrize("model", MODELS)

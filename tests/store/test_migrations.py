@@ -14,7 +14,7 @@ from sqlalchemy import MetaData, inspect, select
 from sqlalchemy.exc import DBAPIError
 
 from lwt_server.errors import StartError
-from lwt_server.store import shares, tables
+from lwt_server.store import responses, shares, tables
 from lwt_server.store.database import Database, open_dialect
 from lwt_server.store.sqlite import FILE_NAME
 from tests.helpers.sessions import (
@@ -126,6 +126,26 @@ def test_a_migrated_store_is_laid_out_and_counted_as_a_new_one(old_store, new_st
     assert len(contents["models"]) == 2
     with old.connect() as connection:
         assert len(shares.of_responses(connection)) == 2
+
+
+def test_responses_that_fitted_a_budget_still_do_until_they_expire(old_store):
+    store = old_store()
+    with store.connect() as connection:
+        budget = connection.exec_driver_sql(
+            "SELECT sum(length(reply) + length(tokens) + 1024) FROM sessions"
+            " JOIN replies ON session = sessions.key JOIN turns ON turns.key = head"
+            " WHERE kind = 'response'"
+        ).scalar()
+    store.open()
+    with store.connect() as connection:
+        assert sum(shares.of_responses(connection).values()) > budget
+        assert responses.evict(connection, budget) == []
+        connection.execute(tables.sessions.update().filter_by(owner="").values(owner="ann"))
+        shares.hand_over(connection, "", "ann")
+        assert not responses.exceed(connection, budget)
+        assert responses.exceed(connection, budget // 2)
+        connection.execute(tables.response_allowances.update().values(expiry=0))
+        assert responses.exceed(connection, budget)
 
 
 def test_servers_that_start_together_migrate_once(old_store):

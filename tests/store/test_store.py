@@ -177,14 +177,56 @@ def test_the_budget_counts_what_is_stored_and_spares_an_equal_share(connect, ste
                 live.append(respond(connection, owner, own if action == "follow" else None))
             before = shares.of_responses(connection)
             for response in evict(connection, budget):
-                assert before[response.owner] > budget / len(before)
-                assert response == next(r for r in live if r.owner == response.owner)
                 live.remove(response)
+            # Only an owner with no more than its new chain cannot give way itself.
+            if action == "new" and own:
+                after = shares.of_responses(connection)
+                for other in before.keys() - {owner}:
+                    assert after.get(other, 0) >= min(before[other], budget / len(before))
         counted = shares.of_responses(connection)
         stored = sum(map(len, connection.scalars(select(tables.turns.c.tokens))))
         assert stored <= sum(counted.values()) <= budget
         shares.recount_responses(connection)
         assert shares.of_responses(connection) == counted
+
+
+def respond_in_a_chain(connection, owner, count, size):
+    made = [respond(connection, owner, size=size)]
+    while len(made) < count:
+        made.append(respond(connection, owner, made[-1], size))
+    return made
+
+
+def test_small_responses_do_not_take_anothers_chain_below_an_equal_share(connect):
+    with connect() as connection:
+        theirs = respond_in_a_chain(connection, "b", 5, 12_750)
+        for _ in range(32):
+            newest = respond(connection, "a")
+            assert not {newest.key, theirs[-1].key} & {r.key for r in evict(connection, 100_000)}
+            held = shares.of_responses(connection)
+            assert held["b"] >= 50_000
+            assert sum(held.values()) <= 100_000
+
+
+def test_a_chains_older_responses_stay_if_deleting_them_would_not_make_room(connect):
+    with connect() as connection:
+        respond_in_a_chain(connection, "b", 5, 12_750)
+        own = [respond(connection, "a", size=20_000) for _ in range(2)]
+        assert evict(connection, 100_000) == own[:1]
+
+
+def test_a_chain_in_use_outlasts_its_owners_other_responses(connect):
+    with connect() as connection:
+        first, other = respond(connection, "a"), respond(connection, "a", size=9000)
+        respond(connection, "a", first, size=9000)
+        assert evict(connection, 15_000) == [other]
+
+
+def test_one_chain_cannot_keep_other_owners_out(connect):
+    with connect() as connection:
+        theirs = respond_in_a_chain(connection, "b", 2, 48_000)
+        respond(connection, "a", size=9000)
+        assert evict(connection, 100_000) == theirs
 
 
 def test_whoever_holds_the_most_snapshots_gives_way(connect):

@@ -63,6 +63,8 @@ async def response_plan(caller: Caller, body: ResponseBody, sessions: Sessions) 
     if not body.store:
         return Plan(job, follows) if draft.follows else stateless_plan(caller, body, job)
 
+    new_tokens = len(job.prompts[0].tokens) - (0 if draft.follows else row.length)
+    await sessions.database.read(responses.check_room, row, new_tokens * chain.TOKEN_BYTES)
     # A cluster routes a whole chain by the start of each id.
     job = dataclasses.replace(job, id=caller.affinity + job.id[len(caller.affinity) :])
     row = replace(row, key=new_key(), kind="response", id=ID_PREFIX + job.id, created_at=now())

@@ -22,6 +22,7 @@ from lwt_server.store.tables import (
     FORMAT_VERSION,
     metadata,
     replies,
+    response_allowances,
     sessions,
     snapshot_shares,
     snapshots,
@@ -34,6 +35,9 @@ logger = logging.getLogger(__name__)
 Step = Callable[[Connection], None]
 
 _ROWS_PER_QUERY = 100
+_FORMAT_1_RESPONSE_OVERHEAD = 1024
+# Between its sweeps, format 1 let responses take this much of their budget.
+_FORMAT_1_OVERRUN = 1.1
 
 
 class Migration(NamedTuple):
@@ -112,6 +116,21 @@ def _note_snapshots_owners_and_models(connection: Connection) -> None:
         models.remember_weights(connection, ModelName(name, tokenizer), weights)
 
 
+def _convert_responses(connection: Connection) -> None:
+    """They now count for more. What is over is allowed until they expire, so that all still fit."""
+    size = func.length(replies.c.reply) + func.length(turns.c.tokens) + _FORMAT_1_RESPONSE_OVERHEAD
+    totals = select(sessions.c.owner, func.sum(size), func.max(sessions.c.expiry))
+    totals = totals.select_from(sessions.join(replies).join(turns, turns.c.key == sessions.c.head))
+    before = connection.execute(totals.where(sessions.c.kind == "response").group_by("owner")).all()
+    _move_messages_to_turns(connection)
+    shares.recount_responses(connection)
+    held = shares.of_responses(connection)
+    for owner, counted, expiry in before:
+        if (excess := held[owner] - int(int(counted) / _FORMAT_1_OVERRUN)) > 0:
+            allowance = {"owner": owner, "size": excess, "expiry": expiry}
+            connection.execute(response_allowances.insert(), allowance)
+
+
 def _move_messages_to_turns(connection: Connection) -> None:
     """Format 1 kept them in each response's request: under a chat template, with all before."""
     responses = select(sessions.c.key, sessions.c.head).filter_by(kind="response")
@@ -156,8 +175,7 @@ MIGRATIONS = {
         after=[
             _add_resume_checksums,
             _note_snapshots_owners_and_models,
-            _move_messages_to_turns,
-            shares.recount_responses,
+            _convert_responses,
         ],
     ),
 }

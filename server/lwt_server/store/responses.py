@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Column, Connection, select
 
-from lwt_server.store import log, shares
-from lwt_server.store.ancestry import ancestry, climb
+from lwt_server.store import eviction, log, shares
 from lwt_server.store.records import Session, StoredReply, now
 from lwt_server.store.tables import sessions, turns
 
@@ -14,7 +13,6 @@ REPLY_KEY = ""
 """Of a response's one stored reply."""
 # Deleting holds up other writers, so each transaction stops after this long.
 _DELETING_SECONDS = 0.05
-_IN_HISTORY = turns.c.key.in_(select(climb(ancestry()).c.key))
 
 
 class Found(NamedTuple):
@@ -52,29 +50,35 @@ def expire(connection: Connection) -> list[Session]:
     return deleted
 
 
+def check_room(connection: Connection, previous: Session, size: int) -> None:
+    """Before a response of at least `size` bytes is generated. Storing it checks again."""
+    shares.check_chain(connection, previous, size + shares.RESPONSE_OVERHEAD + shares.TURN_OVERHEAD)
+
+
 def exceed(connection: Connection, budget: int) -> bool:
-    return sum(shares.of_responses(connection).values()) > budget
+    return sum(shares.against_response_budget(connection).values()) > budget
 
 
 def evict(connection: Connection, budget: int) -> list[Session]:
-    """Delete some of those past the budget: each time, the oldest of whoever holds the most."""
-    deleted, deadline = [], time.monotonic() + _DELETING_SECONDS
-    while sum((held := shares.of_responses(connection)).values()) > budget:
-        owner = max(held, key=held.__getitem__)
-        theirs = select(sessions).filter_by(owner=owner, kind="response")
-        if row := connection.execute(theirs.order_by(sessions.c.key).limit(1)).first():
+    """Delete some of those past the budget, and return them."""
+    deleted, deadline = [], None
+    while sum((held := shares.against_response_budget(connection)).values()) > budget:
+        if not (keys := eviction.next_to_go(connection, held, budget)):
+            # A damaged row had another size when it was deleted than when it was charged for.
+            shares.recount_responses(connection)
+        # From here, or choosing among a long chain could leave no time to delete it.
+        deadline = deadline or time.monotonic() + _DELETING_SECONDS
+        for key in keys:
+            row = connection.execute(select(sessions).filter_by(key=key)).one()
             deleted.append(log.session_of(row))
             log.delete(connection, deleted[-1])
-        else:
-            # A damaged row had another size when it was deleted than when it was charged for.
-            shares.charge(connection, owner, -held[owner])
-        if deleted and time.monotonic() > deadline:
-            break
+            if time.monotonic() > deadline:
+                return deleted
     return deleted
 
 
 def _of_each_turn(connection: Connection, response: Session, column: Column[bytes]) -> list[bytes]:
-    query = select(column).where(_IN_HISTORY).order_by(turns.c.number)
+    query = select(column).where(shares.IN_HISTORY).order_by(turns.c.number)
     if not (values := connection.scalars(query, {"head": response.head}).all()):
         raise log.not_found("response")
     # A turn of format 1 has no messages if its response had been deleted; the next holds them.

@@ -152,6 +152,15 @@ response_shares = Table(
     Column("size", BigInteger, nullable=False),
 )
 
+# How much of that does not count until `expiry`, since an older format did not count it.
+response_allowances = Table(
+    "response_allowances",
+    metadata,
+    Column("owner", _Name, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("expiry", BigInteger, nullable=False),
+)
+
 # The weights that each model was last served with, by which it is known under another name.
 models = Table(
     "models",
