@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lwt_engine.cache.prefixes import Prefixes
+from lwt_engine.cache.snapshots import MAX_REFERRERS
 from lwt_engine.engine import Engine
 from lwt_engine.errors import MissingOriginError, RequestError
 from lwt_engine.messages import Origin, Request, Sampling
@@ -102,6 +103,12 @@ def test_a_snapshot_stays_until_its_last_holder_forgets_it(engine):
     assert engine.snapshots.used.memory > TINY.state_bytes
     engine.snapshots.forget("b")
     assert engine.snapshots.used == (0, 0)
+
+
+def test_a_popular_snapshot_does_not_list_all_who_used_it(engine):
+    for referrer in range(100):
+        run(engine, [1, 2, 3], 0, Origin(SEED.name, referrer=str(referrer)))
+    assert len(engine.snapshots._by_referrer) == MAX_REFERRERS + 1
 
 
 def test_one_offs_cannot_push_out_a_sessions_latest_nor_sessions_all_one_offs(engine):

@@ -77,7 +77,7 @@ class Resumer:
         saved = self._held.get(request.id)
         if origin := request.origin:
             skippable = sequence.num_scored if request.score_prompt else len(request.prompt)
-            tokens = chain.pack(request.prompt[: skippable - 1])
+            tokens = sequence.packed_prompt(skippable - 1)
             saved = self._snapshots.longest(origin.name, tokens, origin.referrer) or saved
         return Start(saved, has_lost_state=sequence.was_paused)
 
@@ -118,7 +118,9 @@ class Resumer:
         """They must be available. Snapshots give theirs up first, and then waiting sequences."""
         assert self._pages
         if not self._snapshots.free_pages(count):
-            self._held = {id_: saved for id_, saved in self._held.items() if not saved.pages}
+            for request_id in reversed([id_ for id_, saved in self._held.items() if saved.pages]):
+                if self._pages.num_free < count:
+                    del self._held[request_id]
         self._pages.extend(sequence.slot, new=count)
 
     def pause(self, sequence: Sequence) -> None:
@@ -193,7 +195,7 @@ class Resumer:
         if self._snapshots.can_be_cut:
             # A referrer resumes by name, and so cannot cut one.
             return asked if request.origin.referrer else {end}
-        parting = self._snapshots.divergence(request.origin.name, chain.pack(request.prompt[:end]))
+        parting = self._snapshots.divergence(request.origin.name, sequence.packed_prompt(end))
         if request.snapshot_at and parting - sequence.num_computed < _MIN_GAIN_TOKENS:
             return asked
         return asked | {parting}
@@ -206,7 +208,7 @@ class Resumer:
         for length in request.snapshot_at:
             if not request.position < length <= sequence.position:
                 continue
-            tokens = chain.pack(request.prompt[: length - request.position])
+            tokens = sequence.packed_prompt(length - request.position)
             if self._snapshots.can_be_cut and origin.referrer:
                 saved = self._current(sequence, length)
                 name = self._snapshots.save(origin.name, tokens, origin.referrer, saved)

@@ -18,6 +18,7 @@ from lwt_engine.shared.settings import Budgets
 
 _BOOKKEEPING_BYTES = 2048
 _POINTER_BYTES = 8
+MAX_REFERRERS = 16
 
 
 class Saved(NamedTuple):
@@ -146,6 +147,9 @@ class Snapshots:
         return Saved(snapshot.state, length, snapshot.pages[: self._pages.pages_for(length)])
 
     def _use(self, snapshot: Snapshot, referrer: str) -> None:
+        # A popular prefix would list every response for good. It becomes nobody's instead.
+        if len(snapshot.referrers) >= MAX_REFERRERS and referrer not in snapshot.pinned_by:
+            referrer = ""
         snapshot.referrers.add(referrer)
         self._by_referrer.setdefault(referrer, set()).add(snapshot)
         self._touch(snapshot)

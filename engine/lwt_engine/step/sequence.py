@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lwt_engine.messages import Request, SavedSnapshot
+from lwt_engine.shared import chain
 from lwt_engine.shared.grammars import Matcher
 
 NO_SLOT = -1
@@ -37,6 +38,8 @@ class Sequence:
     """Whether it lost its state while paused, and has generated nothing since."""
     steps_in_slot: int = 0
     """Since it last got one, not counting those that recomputed."""
+
+    _packed_prompt: bytes = b""
 
     @classmethod
     def of(cls, request: Request, grammar: Matcher | None = None) -> "Sequence":
@@ -77,6 +80,11 @@ class Sequence:
     def position(self) -> int:
         """Of its next token, in all that the state has read."""
         return self.request.position + self.num_computed
+
+    def packed_prompt(self, end: int) -> bytes:
+        """Packed once, since one that waits for pages looks for a snapshot at every step."""
+        self._packed_prompt = self._packed_prompt or chain.pack(self.request.prompt)
+        return self._packed_prompt[: end * chain.TOKEN_BYTES]
 
     def tokens(self, start: int, end: int) -> list[int]:
         """A slice of the prompt and the output. They stay apart, since choices share a prompt."""

@@ -62,7 +62,7 @@ class Generation:
                 )
                 requests.append(request)
         self.choices = list(self._unfinished.values())
-        engine.submit(job.model.index, requests, self._inbox)
+        self._submit(requests)
 
     @property
     def usage(self) -> Usage:
@@ -135,6 +135,12 @@ class Generation:
             snapshot_at=prompt.snapshot_at,
         )
 
+    def _submit(self, requests: list[Request]) -> None:
+        self._engine.submit(self.model.index, requests, self._inbox)
+        # It has been sent, and would otherwise be held for as long as the reply runs.
+        if (origin := requests[0].origin) and origin.state is not None:
+            origin.state.release()
+
     async def _send_again(self, request_id: int) -> None:
         """For a session's turn, once every state that it had is gone."""
         assert self._reload
@@ -143,7 +149,7 @@ class Generation:
         unscored = request.unscored + self._num_scored
         request = replace(request, output=list(choice.sampled), unscored=unscored)
         self._unfinished[request.id] = choice
-        self._engine.submit(self.model.index, [request], self._inbox)
+        self._submit([request])
 
     async def _send_pages(self, request_id: int) -> None:
         assert self._context.read_pages

@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+
 from lwt_engine.messages import Origin
 from lwt_engine.shared import chain
 from lwt_server import limits
@@ -91,7 +93,8 @@ class Resumer:
             raise ApiError(503, _RESTARTED)
         context, page_bytes = _context(start, referrer), page_bytes_of(model.config)
         if start.snapshot and page_bytes:
-            reader = partial(read_pages, self._database, start.snapshot, page_bytes)
+            without_state = structs.replace(start.snapshot, state=b"")
+            reader = partial(read_pages, self._database, without_state, page_bytes)
             return replace(context, read_pages=reader)
         return context
 
