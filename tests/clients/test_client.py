@@ -75,8 +75,9 @@ def test_the_terminal_chat(server, client, base_folder, sessions):
     chat = pexpect.spawn(LWT, ["chat", "typed", *flags], encoding="utf-8", timeout=30)
     chat.expect_exact("Red \ufffd[31m")
     chat.expect_exact("> ")
-    chat.sendline("Hello")
-    chat.expect(r"Hello\r\n.{50}")
+    # The greedy reply to this one goes round in a loop, and so is still running when stopped.
+    chat.sendline("Hello 42")
+    chat.expect(r"Hello 42\r\n.{50}")
     chat.sendintr()
     chat.expect_exact("Stopped.")
     for line, answer in (

@@ -142,8 +142,13 @@ def snapshot_bytes(config: ModelConfig, tokens: int) -> int:
     return config.state_bytes + pages_for(tokens) * page_bytes_of(config)
 
 
-def max_bytes(configs: Iterable[ModelConfig], tokens: int = MAX_SESSION_TOKENS) -> int:
-    """Of the export of a session of that length."""
+def max_bytes(configs: Iterable[ModelConfig]) -> int:
+    """Of any export."""
+    return _MAX_HEADER_BYTES + tensor_bytes(configs, MAX_SESSION_TOKENS)
+
+
+def tensor_bytes(configs: Iterable[ModelConfig], tokens: int) -> int:
+    """Of the tensors in the export of a session of that length."""
     snapshots = (
         min(snapshot_bytes(config, min(tokens, config.max_context or 0)), MAX_PAGED_BYTES)
         if config.kv
@@ -151,7 +156,7 @@ def max_bytes(configs: Iterable[ModelConfig], tokens: int = MAX_SESSION_TOKENS) 
         for config in configs
     )
     messages = min(tokens * _MESSAGE_BYTES_PER_TOKEN, MAX_MESSAGE_BYTES)
-    return _MAX_HEADER_BYTES + tokens * chain.TOKEN_BYTES + messages + max(snapshots, default=0)
+    return tokens * chain.TOKEN_BYTES + messages + max(snapshots, default=0)
 
 
 def invalid(cause: str) -> ApiError:

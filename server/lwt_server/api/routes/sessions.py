@@ -71,7 +71,7 @@ def router(catalog: Catalog, sessions: Sessions) -> APIRouter:
         # Before it is built, or many at once would all be in memory.
         session = await sessions.database.read(log.find, owner, session_id)
         configs = [model.config for model in catalog.models.values()] if state else []
-        transfer_of(request).hold(export_format.max_bytes(configs, session.length))
+        transfer_of(request).hold(export_format.tensor_bytes(configs, session.length))
         export = await transfer.export_session(sessions, owner, session_id, with_state=state)
         data = await offload(export.encode, export.size)
         # Only an id that passed `SessionId` gets this far, so it is safe in a header.
