@@ -1,5 +1,6 @@
 """The bodies of chat completions and of responses."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator
@@ -11,6 +12,7 @@ from lwt_server.schema.items import Input, Messages
 from lwt_server.schema.tools import JsonObject, ToolChoice, Tools, function_of
 
 Never = Annotated[None, expecting("none, as this server does not support it")]
+_OWN_CALL_ID = re.compile(r"call_[0-9a-f]{24}")
 
 
 class ReasoningOptions(Body):
@@ -95,6 +97,10 @@ class ChatBody(ConversationBody):
             {key: message[key] for key in ("role", "content") if key in message}
             for message in fields["messages"]
         ]
+        # Two steps of a tool loop may differ in nothing else. No stored digest lacks such an id.
+        answered = (message.get("tool_call_id") or "" for message in self.messages)
+        if own_ids := list(filter(_OWN_CALL_ID.fullmatch, answered)):
+            fields["tool_call_ids"] = own_ids
         if self.must_call:
             fields["tools"] = self.tools
         if self.chat_template_kwargs not in ({}, {"enable_thinking": False}):
