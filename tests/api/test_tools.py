@@ -11,7 +11,7 @@ from lwt_server.schema import replies
 from lwt_server.schema.messages import ChatBody
 from tests.helpers.agents import TEMPLATES, WEATHER, call, tool, write_agent
 from tests.helpers.families import say
-from tests.helpers.sessions import checked, serving
+from tests.helpers.sessions import RETRY, checked, create, serving
 
 HELLO = [say("user", "Hello")]
 FLAT_WEATHER = {"type": "function", "strict": False, **WEATHER["function"]}
@@ -229,3 +229,36 @@ def test_a_session_reads_a_tool_loop_as_a_resent_history_does(agents, model):
         calls = message.get("tool_calls") or []
         new = [say("tool", "Mild") | {"tool_call_id": made["id"]} for made in calls] or HELLO
     assert "tool" in [message["role"] for message in history]
+
+
+def test_a_retry_that_answers_another_call_alike_is_a_new_turn(agents):
+    session = create(agents, model="xml")
+
+    def answer(made):
+        result = say("tool", "ok") | {"tool_call_id": made["id"]}
+        body = {"session": session, "messages": [result], "tools": [WEATHER]}
+        return agents.post("/v1/chat/completions", json=body, headers=RETRY).status_code
+
+    first, second = (
+        chat(agents, session=session)["choices"][0]["message"]["tool_calls"][0] for _ in range(2)
+    )
+    assert [answer(first), answer(second), answer(second)] == [200, 200, 409]
+
+
+def test_a_template_that_takes_one_system_message_gets_the_first_ones_joined(sdk):
+    def prompt_tokens(instructions, *messages):
+        fields = {"instructions": instructions, "input": [*messages, *HELLO]}
+        return sdk.responses.create(model="xml", **fields).usage.input_tokens
+
+    assert prompt_tokens("a", say("developer", "b")) == prompt_tokens("a\n\nb")
+
+
+@pytest.mark.parametrize("marker", ["<|over|>", "</tool_call>"])
+def test_a_name_in_a_call_completes_no_marker(agents, marker):
+    def prompt_tokens(name):
+        made = say("assistant", None) | {"tool_calls": [call(name, **{name: 1})]}
+        reply = chat(agents, messages=[*HELLO, made, say("tool", "12")], max_tokens=0)
+        return reply["usage"]["prompt_tokens"]
+
+    name = marker.removesuffix(">")
+    assert prompt_tokens(name) == prompt_tokens("a" * len(name))

@@ -18,6 +18,7 @@ _TEMPLATE = """
 {%- if motto %}{{ motto }}{% endif -%}
 {%- if tools %}{{ '<|turn|>tools\\n' + tools | tojson + '<|over|>' }}{% endif -%}
 {%- for m in messages -%}
+  {%- if m.role == 'system' and not loop.first %}{{ raise_exception('Too late') }}{% endif -%}
   {{ '<|turn|>' + m.role + ';' }}
   {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif -%}
   {{ '<tool_response>' + m.content + '</tool_response>' if m.role == 'tool' else m.content }}

@@ -13,17 +13,12 @@ from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.job import Job
 from lwt_server.pipeline import chat
 from lwt_server.pipeline.conversation import messages_of, options_of
-from lwt_server.pipeline.rendering import (
-    Renderer,
-    before_any_question,
-    common_length,
-    system_messages,
-)
+from lwt_server.pipeline.rendering import Renderer, before_any_question, common_length
 from lwt_server.schema.messages import ChatBody, ResponseBody
 from lwt_server.sessions.history import NewMessages, ReplyPlace
 from lwt_server.store.records import Session
 from lwt_server.text import alpaca
-from lwt_server.text.messages import Message
+from lwt_server.text.messages import Message, system_messages
 
 # Reading a shorter Alpaca preamble again is about as quick as taking a snapshot of it.
 _MIN_PREAMBLE_TOKENS = 64

@@ -7,7 +7,6 @@ messages after it or in place of its first question.
 import contextlib
 import uuid
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.errors import ApiError
-from lwt_server.text.messages import Message, TemplateOptions
+from lwt_server.text.messages import Message, TemplateOptions, system_messages
 
 _MADE_UP_REPLY = Message("assistant", "Yes", reasoning=uuid.uuid4().hex)
 # They differ in kind, since a space before a letter is tokenized with it, and before a digit not.
@@ -35,11 +34,6 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     length = min(len(a), len(b))
     differs = np.array(a[:length]) != np.array(b[:length])
     return int(differs.argmax()) if differs.any() else length
-
-
-def system_messages(messages: Sequence[Message]) -> list[Message]:
-    """Those that it begins with."""
-    return list(takewhile(lambda message: message.role in ("system", "developer"), messages))
 
 
 def before_any_question(

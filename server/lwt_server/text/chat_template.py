@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lwt_server.errors import ApiError
-from lwt_server.text.messages import NO_OPTIONS, Message, TemplateOptions, ToolCall
+from lwt_server.text.messages import NO_OPTIONS, Message, TemplateOptions, ToolCall, system_messages
 from lwt_server.text.reply_format import reply_format_of
 from lwt_server.text.template_sandbox import RenderError, Sandbox
 from lwt_server.text.vocabulary import Vocabulary
@@ -100,6 +100,10 @@ class ChatTemplate:
         generation_prompt: bool = True,
     ) -> str:
         """Text for `Vocabulary.encode_escaped`."""
+        system = system_messages(messages)
+        if len(system) > 1 and not self._takes_several_system_messages:
+            joined = Message("system", "\n\n".join(message.content for message in system))
+            messages = [joined, *messages[len(system) :]]
         if not (options.continues and generation_prompt):
             return self._render(messages, options, generation_prompt)
         last = replace(messages[-1], content=f"{messages[-1].content}{_END_OF_CONTENT} ")
@@ -118,6 +122,16 @@ class ChatTemplate:
             if self.render([*_EARLIER_TURN, Message("user", "Go on")]).startswith(padded):
                 return b" "
         return b""
+
+    @cached_property
+    def _takes_several_system_messages(self) -> bool:
+        """At the start, where agents send both `instructions` and a developer's message."""
+        system = Message("system", "Be brief")
+        try:
+            self._render([system, system, *_EARLIER_TURN[:1]], NO_OPTIONS, generation_prompt=True)
+        except ApiError:
+            return False
+        return True
 
     def _render(
         self, messages: Sequence[Message], options: TemplateOptions, generation_prompt: bool
@@ -148,10 +162,22 @@ class ChatTemplate:
         if message.reasoning:
             fields["reasoning_content"] = fields["thinking"] = escape(message.reasoning)
         if message.calls and has_calls:
-            fields["tool_calls"] = self._escaped([_call_fields(call) for call in message.calls])
+            fields["tool_calls"] = [self._call_fields(call) for call in message.calls]
         if message.tool_call_id:
             fields["tool_call_id"] = escape(message.tool_call_id)
         return fields
+
+    def _call_fields(self, call: ToolCall) -> dict[str, Any]:
+        arguments = {
+            self._escaped_name(key): self._escaped(value)
+            for key, value in _arguments_of(call).items()
+        }
+        function = {"name": self._escaped_name(call.name), "arguments": arguments}
+        return {"id": self._escaped(call.id), "type": "function", "function": function}
+
+    def _escaped_name(self, name: str) -> str:
+        """XML calls put a `>` after it, which could complete a marker."""
+        return self._vocabulary.escape(f"{name}>").removesuffix(">")
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -178,7 +204,7 @@ class ChatTemplate:
         return True
 
 
-def _call_fields(call: ToolCall) -> dict[str, Any]:
+def _arguments_of(call: ToolCall) -> dict[str, Any]:
     """Templates take the arguments as a mapping."""
     try:
         arguments = json.loads(call.arguments or "{}")
@@ -186,8 +212,7 @@ def _call_fields(call: ToolCall) -> dict[str, Any]:
         arguments = None
     if not isinstance(arguments, dict):
         raise _refusal("the arguments of a tool call are not a JSON object")
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    return arguments
 
 
 def _refusal(cause: str) -> ApiError:

@@ -1,6 +1,8 @@
 """A conversation, whichever route it came by. As JSON, these are part of the store's format."""
 
 import json
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -29,6 +31,11 @@ class Message(Struct, frozen=True, array_like=True, omit_defaults=True):
             for call in self.calls
         ]
         return "\n".join(filter(None, [self.content, *calls]))
+
+
+def system_messages(messages: Sequence[Message]) -> list[Message]:
+    """Those that it begins with."""
+    return list(takewhile(lambda message: message.role in ("system", "developer"), messages))
 
 
 class TemplateOptions(Struct, frozen=True, omit_defaults=True):
