@@ -60,7 +60,9 @@ def chat(
     api_key: Annotated[str, Option(envvar="LWT_API_KEY", help="If the server has keys.")] = "",
     model: Annotated[str | None, Option(help="For new sessions; by default, the first.")] = None,
     temperature: Annotated[float | None, Option(min=0, max=2)] = None,
-    max_tokens: Annotated[int, Option(min=1, help="For each reply.")] = 256,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="For each reply; by default, the server's.")
+    ] = None,
 ) -> None:
     """Chat with a running server."""
     from lwt_client.terminal import run

@@ -94,11 +94,11 @@ def test_digests_are_those_that_the_first_release_stored():
     chat["logit_bias"] = {"1": 2}
     for extras in {}, SENT_BY_DEFAULT | {"add_special_tokens": False, "safety_identifier": "a"}:
         assert (
-            CompletionBody.model_validate(completion | extras).digest().hex()
+            CompletionBody.model_validate(completion | extras).digest()[:32].hex()
             == "7446caea4e6e6f0c69590705d0cbd21fc36ff10a0bb1e129aafd08c5e1995dcf"
         )
         assert (
-            ChatBody.model_validate(chat | extras).digest().hex()
+            ChatBody.model_validate(chat | extras).digest()[:32].hex()
             == "983af4bba53b646e83782ce64c9b1bddd6a660030d7c3bd37d4e744fc3db0cef"
         )
     guided = [ChatBody.model_validate(chat | {"guided_regex": r}).digest() for r in ("", "a", "b")]

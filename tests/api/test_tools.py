@@ -208,12 +208,25 @@ def test_sampling_defaults_come_from_the_models_folder(sdk):
     assert (default.temperature, default.top_p, stated.top_p) == (0.6, 0.9, 1)
 
 
+def test_requests_that_differ_in_tools_or_reasoning_have_different_digests():
+    changes = [
+        {},
+        {"tools": [WEATHER]},
+        {"tools": [WEATHER], "parallel_tool_calls": False},
+        {"reasoning_effort": "low"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"messages": [HELLO[0] | {"tool_call_id": "a"}]},
+        {"messages": [HELLO[0] | {"reasoning_content": "a"}]},
+    ]
+    digests = {ChatBody.model_validate({"messages": HELLO} | change).digest() for change in changes}
+    assert len(digests) == len(changes)
+
+
 def test_fields_that_were_once_ignored_leave_a_digest_as_it_is_stored():
     fields = {"tools": [WEATHER], "reasoning_effort": "low", "max_tokens": 256, "top_p": 1}
     body = ChatBody.model_validate({"messages": [HELLO[0] | {"tool_call_id": "a"}]} | fields)
-    assert (
-        body.digest() == sha256(json.dumps({"messages": HELLO}, sort_keys=True).encode()).digest()
-    )
+    stored = sha256(json.dumps({"messages": HELLO}, sort_keys=True).encode()).digest()
+    assert body.digest().startswith(stored)
 
 
 @each_syntax

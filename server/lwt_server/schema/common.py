@@ -161,14 +161,21 @@ class GenerationBody(Body):
         return {int(token): bias for token, bias in self.logit_bias.items()}
 
     def digest(self) -> bytes:
-        """Of what is asked, however it is to be sent. Stores hold it, so defaults are left out."""
-        return sha256(json.dumps(self._digested(), sort_keys=True).encode()).digest()
+        """Of what is asked, however it is to be sent. Stores hold it, so defaults are left out.
 
-    def _digested(self) -> dict[str, Any]:
+        A store of format 1 holds only the first half, which covers the fields that it knew.
+        """
+        halves = self._format_1_fields(), self._later_fields()
+        return b"".join(sha256(json.dumps(h, sort_keys=True).encode()).digest() for h in halves)
+
+    def _format_1_fields(self) -> dict[str, Any]:
         fields = self.model_dump(exclude={"stream", "stream_options"}, exclude_defaults=True)
         if self.max_tokens == DEFAULT_MAX_TOKENS:
             del fields["max_tokens"]
-        return fields | dict(self._guides)
+        return fields
+
+    def _later_fields(self) -> dict[str, Any]:
+        return dict(self._guides)
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
         """`defaults` are the model's, for where the request is silent."""

@@ -1,6 +1,5 @@
 """The bodies of chat completions and of responses."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator
@@ -12,7 +11,6 @@ from lwt_server.schema.items import Input, Messages
 from lwt_server.schema.tools import JsonObject, ToolChoice, Tools, function_of
 
 Never = Annotated[None, expecting("none, as this server does not support it")]
-_OWN_CALL_ID = re.compile(r"call_[0-9a-f]{24}")
 
 
 class ReasoningOptions(Body):
@@ -90,22 +88,22 @@ class ChatBody(ConversationBody):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def _digested(self) -> dict[str, Any]:
-        """Stored digests leave out tools that may go unused, and all of a message but its text."""
-        fields = super()._digested()
+    def _format_1_fields(self) -> dict[str, Any]:
+        fields = super()._format_1_fields()
         fields["messages"] = [
             {key: message[key] for key in ("role", "content") if key in message}
             for message in fields["messages"]
         ]
-        # Two steps of a tool loop may differ in nothing else. No stored digest lacks such an id.
-        answered = (message.get("tool_call_id") or "" for message in self.messages)
-        if own_ids := list(filter(_OWN_CALL_ID.fullmatch, answered)):
-            fields["tool_call_ids"] = own_ids
-        if self.must_call:
-            fields["tools"] = self.tools
-        if self.chat_template_kwargs not in ({}, {"enable_thinking": False}):
-            fields["chat_template_kwargs"] = self.chat_template_kwargs
         return fields
+
+    def _later_fields(self) -> dict[str, Any]:
+        return super()._later_fields() | {
+            "messages": [{**message, "content": None} for message in self.messages],
+            "tools": self.tools,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning_effort": self.effort,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
 
 
 class FlatSchemaFormat(JsonSchema):

@@ -65,7 +65,7 @@ class Claims:
         session, stored = await self._database.read(
             transactions.find_with_reply, claim.owner, claim.session_id, "session", key
         )
-        if stored and stored.request != claim.request:
+        if stored and not claim.request.startswith(stored.request):
             message = "This Idempotency-Key was used for another request in this session."
             raise ApiError(400, message, code="idempotency_key_reused")
         if key is None and claim.is_retry and session.last_request == claim.request:
