@@ -317,6 +317,13 @@ def test_the_last_message_can_be_continued(served):
         served.prompt(**fields)
 
 
+def test_reasoning_that_is_continued_stays_apart_from_the_answer(served):
+    messages = [*HELLO, say("assistant", "<think>Hm, ")]
+    job = served.job(messages=messages, tools=[], continue_final_message=True)
+    delta = served.read(job, served.encode("yes.</think>Hi"), "length")
+    assert (delta.reasoning, delta.text) == ("yes.", "Hi")
+
+
 def test_an_end_of_turn_that_has_no_token_ends_a_reply_as_text(tmp_path):
     served = Served(write_scripted(tmp_path, TEMPLATES["xml"].replace(END_OF_TURN, "<done>")))
     delta = served.read(served.job(tools=[]), served.encode("Hi<done>more"), "length")

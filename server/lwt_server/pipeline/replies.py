@@ -9,6 +9,7 @@ from lwt_server.errors import ApiError
 from lwt_server.generation.job import Job
 from lwt_server.generation.parameters import arguments_schema
 from lwt_server.generation.reply_parser import ReplyRules
+from lwt_server.pipeline.conversation import messages_of
 from lwt_server.pipeline.reply_grammar import reply_grammar
 from lwt_server.schema.messages import ConversationBody
 from lwt_server.schema.tools import function_of
@@ -58,6 +59,9 @@ def _rules(tokens: list[int], body: ConversationBody, model: ServedModel) -> Rep
     reasoning, calls = _format_of(model)
     tail = model.vocabulary.spell(tokens[-_TAIL_TOKENS:]).decode(errors="replace").rstrip()
     is_open = reasoning is not None and tail.endswith(reasoning.start)
+    if reasoning and body.continue_final_message:
+        # The message may stop in the middle of its reasoning.
+        is_open |= reasoning.start in messages_of(body)[-1].content.rpartition(reasoning.end)[2]
     if reasoning and not is_open and (tail.endswith(reasoning.end) or body.continue_final_message):
         reasoning = None
     functions = [] if body.tool_choice == "none" else body.functions_listed
