@@ -145,7 +145,10 @@ def test_without_the_database_only_sessions_fail_and_then_recover(
             assert refusal(response) == (503, "store_unavailable")
             assert str(postgres.port) not in response.text
             complete(http, prompt="a", max_tokens=1)
-        assert (health(http)["status"], health(http)["snapshot_bytes"]["disk"]) == ("ok", None)
+        assert (health(http)["status"], health(http)["snapshot_bytes"]["disk"]) == (
+            "degraded",
+            None,
+        )
     finally:
         postgres.start()
     for session in sessions:
