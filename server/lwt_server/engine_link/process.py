@@ -28,8 +28,10 @@ _ENGINE_ENVIRONMENT = {
     "OMP_WAIT_POLICY": "passive",
     # Huge pages for weights and states.
     "THP_MEM_ALLOC_ENABLE": "1",
-    # Left to itself, malloc raises this and then keeps the large blocks that are freed.
-    "MALLOC_MMAP_THRESHOLD_": "131072",
+    # Left to itself, malloc raises these and then keeps the large blocks that are freed. Any
+    # lower, and each row of log-probabilities would be mapped anew.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 20),
 }
 
 
