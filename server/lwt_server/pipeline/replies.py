@@ -11,7 +11,7 @@ from lwt_server.generation.parameters import arguments_schema
 from lwt_server.generation.reply_parser import ReplyRules
 from lwt_server.pipeline.conversation import messages_of
 from lwt_server.pipeline.reply_grammar import reply_grammar
-from lwt_server.schema.messages import ConversationBody
+from lwt_server.schema.messages import ChatBody, ConversationBody, ResponseBody
 from lwt_server.schema.tools import function_of
 from lwt_server.text.reply_format import BARE_CALL, ReplyFormat
 
@@ -25,7 +25,7 @@ def hides_tools(body: ConversationBody, model: ServedModel) -> bool:
     return len(shown) < len(body.tools)
 
 
-def with_rules(job: Job, body: ConversationBody) -> Job:
+def with_rules(job: Job, body: ChatBody | ResponseBody) -> Job:
     """With a parser and a grammar for reasoning and calls, where the reply can have any."""
     (prompt,) = job.prompts
     rules = _rules(prompt.tokens, body, job.model)
@@ -55,7 +55,7 @@ def _format_of(model: ServedModel) -> ReplyFormat:
     return model.chat_template.reply_format if model.chat_template else ReplyFormat()
 
 
-def _rules(tokens: list[int], body: ConversationBody, model: ServedModel) -> ReplyRules:
+def _rules(tokens: list[int], body: ChatBody | ResponseBody, model: ServedModel) -> ReplyRules:
     reasoning, calls = _format_of(model)
     tail = model.vocabulary.spell(tokens[-_TAIL_TOKENS:]).decode(errors="replace").rstrip()
     is_open = reasoning is not None and tail.endswith(reasoning.start)
