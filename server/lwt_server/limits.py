@@ -1,5 +1,6 @@
 """How much one request, and the queue, may ask for."""
 
+from lwt_engine.shared.settings import MAX_TRACED_TOKENS
 from lwt_server.errors import ApiError
 
 KEEP_ALIVE_SECONDS = 75
@@ -32,7 +33,6 @@ MAX_REPLY_TOKENS = 1 << 18
 """For one request, over all its choices: `max_tokens`, plus the prompt's if it is echoed."""
 MAX_LOGPROBS = 1 << 20
 MAX_SESSION_TOKENS = 1 << 22
-MAX_TRACED_TOKENS = 8192
 MAX_TRACED_GATES = 1 << 21
 MAX_QUEUED_SEQUENCES = 2048
 MAX_QUEUED_TOKENS = 4 * MAX_PROMPT_TOKENS

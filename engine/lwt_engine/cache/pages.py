@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lwt_engine.shared.settings import pages_for
+
 
 @dataclass(eq=False, slots=True)
 class Page:
@@ -45,7 +47,7 @@ class PagePool:
         return (self.num_pages - 1) * self.page_size
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return pages_for(tokens, self.page_size)
 
     def of_slot(self, slot: int) -> list[Page]:
         return self._of_slot.get(slot, [])

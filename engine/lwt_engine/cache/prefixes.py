@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 
-import numpy as np
+from lwt_engine.shared.chain import common_length
 
 
 class Prefixes:
@@ -33,6 +33,4 @@ class Prefixes:
 
 
 def _common_length(a: bytes, b: bytes) -> int:
-    length = min(len(a), len(b))
-    differs = np.frombuffer(a, np.uint8, length) != np.frombuffer(b, np.uint8, length)
-    return int(differs.argmax()) if differs.any() else length
+    return common_length(memoryview(a), memoryview(b))

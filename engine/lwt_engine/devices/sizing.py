@@ -24,6 +24,7 @@ from lwt_engine.shared.settings import (
     NO_SNAPSHOTS,
     PAGE_SIZE,
     Budgets,
+    pages_for,
 )
 from lwt_engine.step.sampler import BYTES_PER_TOKEN
 
@@ -80,7 +81,7 @@ def pool_size(config: ModelConfig, pool_bytes: int, slots: int | None) -> PoolSi
         slots = slots or max(1, min(pool_bytes // slot_bytes - 1, MAX_SLOTS))
         return PoolSize(slots, 0, (slots + 1) * slot_bytes)
     page_bytes = PAGE_SIZE * config.kv.bytes_per_token
-    window_pages = -(-config.max_context // PAGE_SIZE)
+    window_pages = pages_for(config.max_context)
     own_pages = min(_TOKENS_PER_SLOT // PAGE_SIZE, window_pages + 1)
     with_pages = slot_bytes + max(slot_bytes, own_pages * page_bytes)
     slots = slots or max(1, min(pool_bytes // with_pages - 1, MAX_SLOTS))

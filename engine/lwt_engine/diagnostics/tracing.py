@@ -15,12 +15,10 @@ from lwt_engine.messages import Trace, Update
 from lwt_engine.ops.interface import Experts, Norm, Ops
 from lwt_engine.ops.reference import ReferenceOps
 from lwt_engine.shared.configs.base import ModelConfig
-from lwt_engine.shared.settings import PAGE_SIZE
+from lwt_engine.shared.settings import MAX_TRACED_TOKENS, PAGE_SIZE
 from lwt_engine.step.sequence import Chunk
 
 _ROWS = 128
-_MAX_TOKENS = 8192
-"""The server traces no more."""
 
 
 class _Tap:
@@ -58,7 +56,7 @@ class TracingEngine(Engine):
             1,
             _ROWS,
             prefill_budget_while_decoding=engine.scheduler.prefill_budget_while_decoding,
-            pages=min(engine.max_context or 0, _MAX_TOKENS) // PAGE_SIZE + 2,
+            pages=min(engine.max_context or 0, MAX_TRACED_TOKENS) // PAGE_SIZE + 2,
         )
 
     def _record(self, chunk: Chunk, update: Update) -> Update:

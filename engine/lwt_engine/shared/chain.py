@@ -29,3 +29,10 @@ def pack(tokens: Sequence[int]) -> bytes:
 def unpack(packed_tokens: bytes) -> list[int]:
     tokens: list[int] = np.frombuffer(packed_tokens, "<u4").tolist()
     return tokens
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Of their common prefix. Give bytes as a `memoryview`, which is compared without a copy."""
+    length = min(len(a), len(b))
+    differs = np.asarray(a[:length]) != np.asarray(b[:length])
+    return int(differs.argmax()) if differs.any() else length

@@ -18,6 +18,7 @@ PATHS: dict[Device, tuple[ComputePath, ...]] = {
 
 PAGE_SIZE = 64
 """Tokens in a page of keys and values. Stores hold pages, so it must stay as it is."""
+MAX_TRACED_TOKENS = 8192
 MAX_SLOTS = 1024
 DEFAULT_POOL_BYTES = 2 << 30
 
@@ -30,3 +31,7 @@ class Budgets(NamedTuple):
 
 
 NO_SNAPSHOTS = Budgets(0, 0)
+
+
+def pages_for(tokens: int, page_size: int = PAGE_SIZE) -> int:
+    return -(-tokens // page_size)

@@ -10,6 +10,7 @@ from lwt_engine.messages import Sampling
 from lwt_engine.models.base import AnyModel
 from lwt_engine.models.cache import Cache, empty_kv
 from lwt_engine.ops.interface import Batch
+from lwt_engine.shared.settings import pages_for
 from lwt_engine.step.inputs import StepInputs
 from lwt_engine.step.sampler import Sampler
 from lwt_engine.step.sequence import Chunk
@@ -45,7 +46,7 @@ class Runner:
         if config.kv and config.max_context:
             self.kv = empty_kv(config.kv, pages + 1, page_size, ops.device)
             self.kv[pages].zero_()
-            shape = slots + 1, min(pages, -(-config.max_context // page_size))
+            shape = slots + 1, min(pages, pages_for(config.max_context, page_size))
             self.page_table = torch.full(shape, pages, dtype=torch.int32, device=ops.device)
         self._inputs = StepInputs(slots, max_num_tokens, max_draws, ops.device)
         max_scored = min(max_num_tokens, MAX_SCORED_ROWS)

@@ -13,7 +13,7 @@ from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.job import Job
 from lwt_server.pipeline import chat
 from lwt_server.pipeline.conversation import messages_of, options_of
-from lwt_server.pipeline.rendering import Renderer, before_any_question, common_length
+from lwt_server.pipeline.rendering import Renderer, before_any_question
 from lwt_server.schema.messages import ChatBody, ResponseBody
 from lwt_server.sessions.history import NewMessages, ReplyPlace
 from lwt_server.store.records import Session
@@ -34,7 +34,7 @@ class Rendered(NamedTuple):
     def following(self, session: Session, packed_log: bytes) -> tuple[Job, Session]:
         """What is new, and the session as far as it is kept. The log lacks the frozen prefix."""
         (prompt,) = self.job.prompts
-        kept = common_length(chain.unpack(packed_log), prompt.tokens[:-1])
+        kept = chain.common_length(chain.unpack(packed_log), prompt.tokens[:-1])
         job = replace(self.job, prompts=[replace(prompt, tokens=prompt.tokens[kept:])])
         return job, session.cut(self.frozen + kept)
 
@@ -70,7 +70,7 @@ def resent_job(body: ChatBody, model: ServedModel) -> Job:
     if not (system := system_messages(messages)):
         return job
     opening = before_any_question(system, partial(chat.encode_messages, model=model, is_first=True))
-    return with_preamble(job, common_length(job.prompts[0].tokens, opening))
+    return with_preamble(job, chain.common_length(job.prompts[0].tokens, opening))
 
 
 def sections_job(body: ChatBody, model: ServedModel, is_first: bool) -> Job:

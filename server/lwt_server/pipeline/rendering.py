@@ -6,12 +6,12 @@ messages after it or in place of its first question.
 
 import contextlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
+from lwt_engine.shared.chain import common_length
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.errors import ApiError
 from lwt_server.text.messages import Message, TemplateOptions, system_messages
@@ -28,12 +28,6 @@ class Rendering(NamedTuple):
     """How many of the tokens stay as they are when a reply and a new user message follow."""
     settled: int
     """How many of those do not depend on the reply."""
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    differs = np.array(a[:length]) != np.array(b[:length])
-    return int(differs.argmax()) if differs.any() else length
 
 
 def before_any_question(

@@ -13,11 +13,11 @@ from safetensors import SafetensorError
 
 from lwt_engine.shared import chain
 from lwt_engine.shared.configs.base import KVSpec, ModelConfig
-from lwt_engine.shared.settings import PAGE_SIZE
+from lwt_engine.shared.settings import PAGE_SIZE, pages_for
 from lwt_server.errors import ApiError
 from lwt_server.limits import MAX_SESSION_TOKENS
 from lwt_server.sessions.history import decode_messages, encode_messages
-from lwt_server.sessions.pages import page_bytes_of, pages_for
+from lwt_server.sessions.pages import page_bytes_of
 
 FORMAT_VERSION = 2
 _MAX_HEADER_BYTES = 1 << 16

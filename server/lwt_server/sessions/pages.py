@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lwt_engine.shared import chain
 from lwt_engine.shared.configs.base import ModelConfig
-from lwt_engine.shared.settings import PAGE_SIZE
+from lwt_engine.shared.settings import PAGE_SIZE, pages_for
 from lwt_server.errors import ApiError
 from lwt_server.generation.job import LostPagesError
 from lwt_server.offload import offload
@@ -28,10 +28,6 @@ class PageSource(NamedTuple):
 
 def page_bytes_of(config: ModelConfig) -> int:
     return PAGE_SIZE * config.kv.bytes_per_token if config.kv else 0
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 def page_names(seed: bytes, fingerprint: str, packed_tokens: bytes) -> list[bytes]:

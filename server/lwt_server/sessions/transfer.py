@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lwt_engine.shared import chain
+from lwt_engine.shared.settings import pages_for
 from lwt_server.catalog.catalog import ServedModel
 from lwt_server.generation.job import LostPagesError
 from lwt_server.offload import offload
@@ -19,7 +20,7 @@ from lwt_server.sessions.export_format import (
     snapshot_bytes,
 )
 from lwt_server.sessions.history import decode_messages, encode_messages
-from lwt_server.sessions.pages import PageSource, page_bytes_of, pages_for, read_pages
+from lwt_server.sessions.pages import PageSource, page_bytes_of, read_pages
 from lwt_server.sessions.sessions import Sessions, empty_session
 from lwt_server.store import snapshots, transactions
 from lwt_server.store.records import (

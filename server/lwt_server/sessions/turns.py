@@ -1,10 +1,8 @@
 """A session's turn: a reply that is committed before its last delta is let out."""
 
 import asyncio
-import operator
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -134,8 +132,7 @@ def _resume_info(choice: Choice, shown: list[int]) -> ResumeInfo:
     logged = context.tokens + choice.prompt.tokens + shown
     reply_start = context.skipped + len(logged) - len(shown)
     # A stop string can leave the log with other tokens than the engine read.
-    same = takewhile(bool, map(operator.eq, choice.sampled, shown))
-    agreed = reply_start + len(list(same))
+    agreed = reply_start + chain.common_length(choice.sampled, shown)
     # One from inside the prompt would put the rest of the prompt in the session's row.
     usable = [saved for saved in choice.saved if reply_start - 1 <= saved.length <= agreed]
     if not usable:
